@@ -54,7 +54,7 @@ struct ClientOptions {
   bool gpu_direct = false;
   // The token that authenticates this client to a node on the network. On loopback, an empty token
   // selects the user's default one. Clients of a local node need none: the node gives them the
-  // credentials for the rest of its cluster.
+  // credentials for the rest of its cluster. A tenant's token confines a local client too.
   std::string token = {};
   // The number of connections to each node that a large batch uses; at most 16. 0 selects half the
   // number of cores, up to 4.
@@ -66,6 +66,8 @@ struct ClientOptions {
   // user's socket in a folder that others can write to. Setting TIFFIN_INSECURE=1 in the
   // environment has the same effect.
   bool insecure = false;
+  // An alternative to `token`. The file is read at each connection, so its token can be rotated.
+  std::string token_file = {};
 };
 
 struct CallOptions {
@@ -199,6 +201,9 @@ struct HiddenObject {
   std::uint32_t slot = 0;     // Identifies the object on its node until the node stops.
 };
 
+// Returns what Client::with_salt() appends to a namespace's name. It does not reveal the salt.
+std::string salt_suffix(std::string_view salt);
+
 class Client {
  public:
   // Connects to the node at `address`: a socket path, Node::address() or "tcp://HOST:PORT". Fails
@@ -210,6 +215,10 @@ class Client {
   // Returns a client that shares this connection and uses the namespace `name`. The default
   // namespace has the empty name. Does not block.
   Result<Client> in_namespace(std::string_view name) const;
+  // Returns a client of the namespace that holds this one's values for a cache salt, so that
+  // forget() can remove them. An empty salt gives this namespace. Does not block.
+  Result<Client> with_salt(std::string_view salt) const;
+  const std::string& namespace_name() const { return namespace_name_; }
   // Returns a client that shares this connection and uses keys of `kind`. Does not block.
   Client with_kind(KeyKind kind) const;
 
@@ -269,9 +278,14 @@ class Client {
   Result<bool> remove(std::string_view key, bool force = false, const CallOptions& call = {}) const;
   // Removes each key as remove() does, and returns one result per key.
   Batch<bool> remove_many(Keys keys, bool force = false, const CallOptions& call = {}) const;
-  // Removes all keys of this namespace at once, including pinned and leased ones, and discards the
-  // puts in progress in it. Returns the number of keys removed.
+  // Removes all keys of this namespace and of its salts at once, including pinned and leased ones,
+  // and discards the puts in progress there. Returns the number of keys removed.
   Result<std::uint64_t> invalidate(const CallOptions& call = {}) const;
+  // The same, for all namespaces within this one too: `team/a` lies within `team`.
+  Result<std::uint64_t> invalidate_nested(const CallOptions& call = {}) const;
+  // The same, for the salt's values in all namespaces that this connection can write. It also
+  // overwrites their bytes on the drives, which a node that is offline does when it returns.
+  Result<std::uint64_t> forget(std::string_view salt, const CallOptions& call = {}) const;
 
   // Starts reading the values that are on disk into memory, up to half of its capacity, and does
   // not wait for the reads. A key's result is false if the key is absent.
@@ -287,6 +301,9 @@ class Client {
   // change during the call may be missed or repeated.
   Result<std::vector<ObjectInfo>> list(std::string_view prefix, std::size_t limit,
                                        const CallOptions& call = {}) const;
+  // The same, for all namespaces within this one too.
+  Result<std::vector<ObjectInfo>> list_nested(std::string_view prefix, std::size_t limit,
+                                              const CallOptions& call = {}) const;
   // Returns the error that made this connection stop using `gpu_direct`, or success if none has.
   Status gpu_direct_status(const CallOptions& call = {}) const;
   // Returns how this connection's GPU transfers reach the node's memory.
@@ -297,6 +314,11 @@ class Client {
   Result<std::string> metrics(const CallOptions& call = {}) const;
   // Returns this node's namespaces, largest first: all that have a quota, and up to 1,024 others.
   Result<std::vector<NamespaceInfo>> namespaces(const CallOptions& call = {}) const;
+  // The same, summed over the members of the node's cluster.
+  Result<std::vector<NamespaceInfo>> cluster_namespaces(const CallOptions& call = {}) const;
+  // Adds to the time that hits in this namespace have saved an engine, for the node's metrics.
+  // Does not wait for the node.
+  Status report_saved_time(std::chrono::microseconds time, const CallOptions& call = {}) const;
   // Returns the changes to this node's tiers since `cursor`, in all namespaces. Pass the batch's
   // `next` to the following call. Blocks for up to EventOptions::wait in addition to the timeout.
   // The batch can be empty, even before that wait is over.

@@ -263,6 +263,10 @@ struct LeasedPrefix {
   Locations locations = {};
   // With ObjectStoreUse::kPrefetch: the length of the hit that is still being read, or 0.
   std::uint64_t pending_tokens = 0;
+  // The hit's tokens by where they were found: memory, disk, another node and the object store.
+  std::array<std::uint64_t, 4> tokens_by_tier = {};
+  // Why the hit ends before the range does: "evicted", "removed", "lost" or "absent". Else empty.
+  std::string_view miss_reason = {};
 };
 
 // Returns the length in tokens of the longest prefix for which the store has all needed blocks of

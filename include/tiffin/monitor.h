@@ -13,13 +13,22 @@
 
 namespace tiffin {
 
-// The usage of a namespace on one node. A value in both memory and disk counts in both.
+// The usage of a namespace, with that of its cache salts but without other namespaces within it. A
+// value in both memory and disk counts in both.
 struct NamespaceInfo {
   std::string name;
   std::uint64_t objects = 0;
   std::uint64_t memory_bytes = 0;
   std::uint64_t disk_bytes = 0;
   std::uint64_t quota_bytes = 0;  // 0 means no quota.
+  // What counts against that quota: the values within the namespace, on all nodes.
+  std::uint64_t quota_used_bytes = 0;
+  // These count since the node started.
+  std::uint64_t hit_keys = 0;
+  std::uint64_t missed_keys = 0;
+  std::uint64_t hit_tokens = 0;
+  std::uint64_t missed_tokens = 0;
+  std::uint64_t saved_microseconds = 0;  // See Client::report_saved_time().
 };
 
 enum class EventType : std::uint8_t {

@@ -88,13 +88,21 @@ enum class ForceJoin : std::uint8_t {
   kKeep,   // Serve all values, as for disks that join a cluster for the first time.
 };
 
+// The tokens that open a tenant's namespaces: the one of its name, and those within that.
+struct Tenant {
+  std::vector<std::string> tokens;
+  std::vector<std::string> read_tokens;  // These cannot change anything.
+};
+
+inline constexpr std::size_t kMaxTenants = 256;
+
 // Network and cluster settings. docs/operations/cluster.md explains them.
 struct NetworkOptions {
   // Returns whether the node is configured to join a cluster.
   bool is_pooled() const { return !etcd.urls.empty(); }
 
-  // The HOST:PORT to listen on. If empty, a node in a cluster picks a free port on loopback, and
-  // any other node does not listen on the network.
+  // The HOST:PORT to listen on. If empty, a node with a cluster or tenants picks a free port on
+  // loopback, and any other node does not listen on the network.
   std::string listen;
   std::string advertise;  // The address that other nodes connect to, if it is not `listen`.
   // The secret that authenticates connections. Required beyond loopback, unless `insecure` is set.
@@ -114,6 +122,12 @@ struct NetworkOptions {
   ForceJoin force_join = ForceJoin::kNever;
   // Leaves connections beyond loopback unencrypted if the peer allows it too. UCX requires this.
   bool plaintext = false;
+  // Tokens that the node accepts beside `token`, which lets a cluster change its token while it
+  // runs.
+  std::vector<std::string> other_tokens;
+  // By name. If set, even to none, the socket gives full access only to the node's user and to
+  // root, and only if they present no tenant's token. docs/operations/tenants.md explains tenants.
+  std::optional<std::map<std::string, Tenant>> tenants;
   // Replaces etcd in tests. `etcd.urls` must still not be empty.
   std::shared_ptr<membership::MembershipStore> membership_store;
 };
@@ -151,8 +165,12 @@ struct NodeOptions {
   // A put of named values without a hard pin waits for a full write queue only while the drives
   // write at least this many bytes per second. With 0 it always waits.
   std::uint64_t disk_min_speed = std::uint64_t{64} << 20;
-  // For each namespace, the most bytes of values on this node, in memory and on disk together.
+  // The most bytes of values in a namespace and those within it, in memory and on disk together.
+  // In a cluster this is for all nodes together, and each must have the same quotas.
   std::map<std::string, std::uint64_t> quotas;
+  // How long after its put a value is removed from a namespace, or from one within it. Hard pins
+  // are kept. Up to kMaxQuotas namespaces.
+  std::map<std::string, std::chrono::seconds> max_ages;
   // Allocates all memory on this NUMA node. If unset, the memory has a segment on each NUMA node.
   std::optional<unsigned> numa_node;
   // Requests are appended to this file with hashed keys, for `tiffin replay`, until the file
@@ -185,6 +203,11 @@ class Node {
   // a hard-pinned value is lost, unless the node has no cluster, no disk and no `socket_path`. Not
   // thread-safe.
   Status stop() const;
+
+  // Applies the quotas, maximum ages, tokens and tenants of `options`, and ignores the rest.
+  // Callers whose token is gone are disconnected. If it fails, nothing has changed. Not
+  // thread-safe.
+  Status reconfigure(const NodeOptions& options) const;
 
   // Returns the address to pass to Client::connect().
   const std::string& address() const;

@@ -77,6 +77,7 @@ struct ObjectInfo {
   std::string key;
   std::uint64_t size = 0;
   Pin pin = Pin::kNone;
+  std::string space = {};  // The name of its namespace. Only Client::list_nested() sets it.
 };
 
 // One replica of a value.

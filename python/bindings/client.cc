@@ -249,6 +249,14 @@ Task list(const Client& client, nb::handle prefix, std::size_t limit) {
   });
 }
 
+Task forget(const Client& client, const nb::bytes& salt) {
+  const auto call = [text = std::string(salt.c_str(), salt.size())](const Client& self,
+                                                                    const CallOptions& options) {
+    return self.forget(text, options);
+  };
+  return make_task(client, call, kCast);
+}
+
 Task nodes(const Client& client) {
   const auto call = [](const Client& self, const CallOptions& options) {
     return self.nodes(options);
@@ -266,7 +274,7 @@ Task nodes(const Client& client) {
 
 void connect(Client* self, const nb::bytes& address, double timeout, unsigned copy_threads,
              bool gpu_direct, const nb::bytes& token, unsigned streams, bool plaintext,
-             bool insecure) {
+             bool insecure, const nb::bytes& token_file) {
   const ClientOptions options{
       std::min<std::chrono::nanoseconds>(duration_of(timeout, "timeout"), kMaxTimeout),
       copy_threads,
@@ -274,7 +282,8 @@ void connect(Client* self, const nb::bytes& address, double timeout, unsigned co
       std::string(token.c_str(), token.size()),
       streams,
       plaintext,
-      insecure};
+      insecure,
+      std::string(token_file.c_str(), token_file.size())};
   std::string path(address.c_str(), address.size());
   new (self) Client(value_or_raise(without_gil([&] { return Client::connect(path, options); })));
 }
@@ -341,6 +350,8 @@ void bind_client(nb::module_& module) {
       .def("demote", &keys_task<&Client::demote>, kAnyOrNone)
       .def("flush", &no_argument_task<&Client::flush>)
       .def("invalidate", &no_argument_task<&Client::invalidate>)
+      .def("invalidate_nested", &no_argument_task<&Client::invalidate_nested>)
+      .def("forget", &forget)
       .def("nodes", &nodes)
       .def("stats", &no_argument_task<&Client::stats>);
 }

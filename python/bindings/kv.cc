@@ -6,6 +6,7 @@
 
 #include "layouts.h"
 #include "task.h"
+#include "tiffin/retention.h"
 
 namespace tiffin::python {
 namespace {
@@ -53,8 +54,11 @@ Task lease_prompt(const Client& client, const kv::Prompt& prompt, double seconds
     return kv::lease(self, prompt, ttl, range, options);
   };
   return make_task(client, call, [](kv::LeasedPrefix prefix) {
+    const auto [memory, disk, remote, object_store_tokens] = prefix.tokens_by_tier;
     return nb::make_tuple(prefix.tokens, nb::cast(std::move(prefix.lease)),
-                          nb::cast(std::move(prefix.locations)), prefix.pending_tokens);
+                          nb::cast(std::move(prefix.locations)), prefix.pending_tokens,
+                          nb::make_tuple(memory, disk, remote, object_store_tokens),
+                          prefix.miss_reason);
   });
 }
 
@@ -76,6 +80,24 @@ Task save_prompt(const Client& client, const kv::Prompt& prompt, const PythonPag
   return make_task(client, call, kCast);
 }
 
+Task retain_prompt(const Client& client, const kv::Prompt& prompt, nb::handle name, double seconds,
+                   nb::handle stop) {
+  const auto call = [prompt, text = std::string(value_or_raise(key_of(name))),
+                     ttl = milliseconds_of(seconds, "ttl"), range = range_of(nb::int_(0), stop)](
+                        const Client& self, const CallOptions& options) {
+    return kv::retain(self, prompt, text, ttl, range.stop, options);
+  };
+  return make_task(client, call, kCast);
+}
+
+Task release_prefix(const Client& client, nb::handle name, bool removes) {
+  const auto call = [text = std::string(value_or_raise(key_of(name))), removes](
+                        const Client& self, const CallOptions& options) {
+    return kv::release(self, text, removes, options);
+  };
+  return make_task(client, call, kCast);
+}
+
 }  // namespace
 
 void bind_kv(nb::module_& module) {
@@ -86,6 +108,8 @@ void bind_kv(nb::module_& module) {
              nb::arg());
   module.def("kv_lease", &lease_prompt, nb::arg(), nb::arg(), nb::arg(), kAnyOrNone, kAnyOrNone,
              kAnyOrNone, nb::arg(), nb::arg());
+  module.def("kv_retain", &retain_prompt, nb::arg(), nb::arg(), kAnyOrNone, nb::arg(), kAnyOrNone);
+  module.def("kv_release", &release_prefix, nb::arg(), kAnyOrNone, nb::arg());
   module.def("kv_load", &load_prompt);
   module.def("kv_save", &save_prompt);
 }

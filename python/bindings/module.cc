@@ -26,17 +26,18 @@ struct EmbeddedNode {
 // Each disk is given as (folder, size, write budget).
 using Disks = std::vector<std::tuple<nb::bytes, std::uint64_t, std::uint64_t>>;
 
-using Quotas = std::vector<std::tuple<nb::bytes, std::uint64_t>>;
+// By namespace: a quota in bytes, or a maximum age in seconds.
+using Limits = std::vector<std::tuple<nb::bytes, std::uint64_t>>;
 
 // The fields of ObjectStoreOptions.
 using ObjectStore = std::tuple<std::string, std::optional<std::uint64_t>, std::uint64_t, bool>;
 
 void start_node(EmbeddedNode* self, std::uint64_t memory_bytes, const Disks& disks,
                 std::string_view disk_io, std::string socket_path, std::uint64_t max_objects,
-                std::string_view eviction, const Quotas& quotas, std::optional<unsigned> numa_node,
-                const nb::bytes& trace_path, std::string_view disk_admission,
-                std::uint64_t disk_min_speed, bool disk_compression,
-                const ObjectStore& object_store) {
+                std::string_view eviction, const Limits& quotas, const Limits& max_ages,
+                std::optional<unsigned> numa_node, const nb::bytes& trace_path,
+                std::string_view disk_admission, std::uint64_t disk_min_speed,
+                bool disk_compression, const ObjectStore& object_store) {
   NodeOptions options{.memory_bytes = memory_bytes,
                       .socket_path = std::move(socket_path),
                       .max_objects = max_objects,
@@ -51,6 +52,9 @@ void start_node(EmbeddedNode* self, std::uint64_t memory_bytes, const Disks& dis
                           static_cast<unsigned>(std::min<std::uint64_t>(connections, UINT32_MAX)),
                           plaintext};
   for (const auto& [ns, bytes] : quotas) options.quotas[{ns.c_str(), ns.size()}] = bytes;
+  for (const auto& [ns, seconds] : max_ages)
+    options.max_ages[{ns.c_str(), ns.size()}] =
+        std::chrono::seconds(std::min<std::uint64_t>(seconds, INT64_MAX));
   const DiskIo io = value_or_raise(parse_disk_io(disk_io));
   for (const auto& [folder, size, budget] : disks) {
     options.disks.push_back({{folder.c_str(), folder.size()}, size, budget, io});
@@ -62,7 +66,8 @@ void start_node(EmbeddedNode* self, std::uint64_t memory_bytes, const Disks& dis
 void bind_node(nb::module_& module) {
   nb::class_<EmbeddedNode>(module, "Node")
       .def("__init__", &start_node, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg(), kAnyOrNone, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+           nb::arg(), nb::arg(), nb::arg(), kAnyOrNone, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg())
       .def_ro("address", &EmbeddedNode::address)
       .def("stop", [](EmbeddedNode& self) {
         std::optional<Node> stopping = std::exchange(self.node, std::nullopt);
@@ -86,6 +91,11 @@ NB_MODULE(_native, module) {
   module.def("parse_size", [](std::string_view text) { return value_or_raise(parse_size(text)); });
   module.def("read_token_file", [](const nb::bytes& path) {
     return to_bytes(value_or_raise(transport::read_token_file({path.c_str(), path.size()})));
+  });
+  module.def("salt_suffix",
+             [](const nb::bytes& salt) { return salt_suffix({salt.c_str(), salt.size()}); });
+  module.def("read_first_token", [](const nb::bytes& path) {
+    return to_bytes(value_or_raise(transport::read_tokens({path.c_str(), path.size()}))[0]);
   });
   module.def("instruction_set", &kernels::instruction_set);
   bind_node(module);

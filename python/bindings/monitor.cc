@@ -44,6 +44,11 @@ Task read_events(const Client& client, std::string_view cursor, bool resync, dou
 void bind_monitor(nb::module_& module) {
   module.def("metrics", &no_argument_task<&Client::metrics>);
   module.def("namespaces", &read_namespaces);
+  module.def("report_saved_time", [](const Client& client, double seconds) {
+    const auto time =
+        std::chrono::duration_cast<std::chrono::microseconds>(duration_of(seconds, "seconds"));
+    value_or_raise(without_gil([&] { return client.report_saved_time(time); }));
+  });
   module.def("events", &read_events);
 }
 

@@ -1,8 +1,8 @@
 """The two ways to get a `Store`: `open` starts a node in this process, and `connect` finds one."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 from tiffin import _log, _native
 from tiffin._options import count, size_in_bytes
@@ -31,6 +31,7 @@ def open(
     max_objects: int = 0,
     eviction: Literal["adaptive", "lru"] = "adaptive",
     quotas: Mapping[str, Size] | None = None,
+    max_ages: Mapping[str, int] | None = None,
     numa_node: int | None = None,
     record_trace: str | os.PathLike[str] | None = None,
     timeout: float = 5.0,
@@ -63,7 +64,8 @@ def open(
         socket: The path of the node's socket. By default the socket has no file.
         max_objects: The most objects that the node can index. 0 chooses a limit from `memory`.
         eviction: The eviction policy.
-        quotas: Size limits for namespaces, by name.
+        quotas: Size limits for namespaces, by name. Each covers the namespaces within it.
+        max_ages: By namespace, the seconds after its put at which a value is removed.
         numa_node: The NUMA node to allocate the memory on.
         record_trace: A file to which up to 1 GiB of hashed requests is appended, for
             `tiffin replay`.
@@ -81,7 +83,8 @@ def open(
         "" if socket is None else os.fspath(socket),
         count(max_objects, "max_objects"),
         str(eviction),
-        _quotas(quotas or {}),
+        _limits(quotas or {}, "quotas", "'10GiB'", size_in_bytes),
+        _limits(max_ages or {}, "max_ages", "3600", count),
         None if numa_node is None else count(numa_node, "numa_node"),
         os.fsencode(record_trace or ""),
         str(disk_admission),
@@ -108,6 +111,7 @@ def connect(
     timeout: float = 5.0,
     token: str | bytes | None = None,
     *,
+    token_file: str | os.PathLike[str] | None = None,
     copy_threads: int = 0,
     gpu_direct: bool = False,
     streams: int = 0,
@@ -119,8 +123,9 @@ def connect(
     Args:
         address: The path of the node's socket, or "tcp://HOST:PORT".
         timeout: The default timeout of each call, in seconds.
-        token: The text of the node's `--token-file`. On loopback it defaults to the user's own
-            token. A Unix socket is protected by its permissions, and needs none.
+        token: The node's token, or a tenant's. On loopback it defaults to the user's own token. A
+            Unix socket is protected by its permissions, and needs none unless the node has tenants.
+        token_file: In place of `token`, a file that is read again for each connection.
         copy_threads: The most threads that copy a large batch. 0 means one per core, up to 8.
         gpu_direct: Read KV blocks from disk to a GPU by GPUDirect Storage, where that works.
         streams: The most connections to each node that a large batch uses. 0 means half the
@@ -137,9 +142,19 @@ def connect(
     secret = token.encode(errors="surrogateescape") if isinstance(token, str) else token or b""
     if not isinstance(plaintext, bool) or not isinstance(insecure, bool):
         raise InvalidArgument(f"plaintext is {plaintext!r} and insecure {insecure!r}; give bools")
+    if not isinstance(token_file, str | os.PathLike | None) or token_file == "":
+        raise InvalidArgument(f"token_file is {token_file!r}; give a path")
     _log.start_forwarding()
     client = _client(
-        address, timeout, copy_threads, gpu_direct, secret, streams, plaintext, insecure
+        address,
+        timeout,
+        copy_threads,
+        gpu_direct,
+        secret,
+        streams,
+        plaintext,
+        insecure,
+        os.fsencode(token_file or ""),
     )
     return Store(client, os.fspath(address))
 
@@ -166,12 +181,14 @@ def _disks(
     return list(zip(map(os.fsencode, folders), sizes, budgets, strict=True))
 
 
-def _quotas(quotas: Mapping[str, Size]) -> list[tuple[bytes, int]]:
-    if not isinstance(quotas, Mapping) or not all(isinstance(name, str) for name in quotas):
-        raise InvalidArgument(f"quotas is {quotas!r}; give sizes by name, as {{'team': '10GiB'}}")
+def _limits(
+    limits: Mapping[str, Any], what: str, example: str, parse: Callable[[Any, str], int]
+) -> list[tuple[bytes, int]]:
+    if not isinstance(limits, Mapping) or not all(isinstance(name, str) for name in limits):
+        raise InvalidArgument(f"{what} is {limits!r}; give them by name, as {{'team': {example}}}")
     return [
-        (name.encode(errors="surrogateescape"), size_in_bytes(size, f"the quota of {name!r}"))
-        for name, size in quotas.items()
+        (name.encode(errors="surrogateescape"), parse(limit, f"{what}[{name!r}]"))
+        for name, limit in limits.items()
     ]
 
 
@@ -184,6 +201,7 @@ def _client(
     streams: int = 0,
     plaintext: bool = False,
     insecure: bool = False,
+    token_file: bytes = b"",
 ) -> _native.Client:
     if not isinstance(timeout, int | float):
         raise InvalidArgument(f"timeout is {timeout!r}; every call has a deadline, so give seconds")
@@ -196,4 +214,5 @@ def _client(
         count(streams, "streams"),
         plaintext,
         insecure,
+        token_file,
     )

@@ -51,6 +51,17 @@ def size_in_bytes(size: int | str, name: str) -> int:
     return _native.parse_size(str(size))
 
 
+def salt_bytes(salt: Key | None) -> bytes:
+    if not isinstance(salt, str | bytes | None):
+        raise InvalidArgument(f"salt is {salt!r}; give str or bytes")
+    return salt.encode(errors="surrogatepass") if isinstance(salt, str) else salt or b""
+
+
+def salt_suffix(salt: Key | None) -> str:
+    """What a namespace's name gains for the values of a cache salt. Empty without a salt."""
+    return _native.salt_suffix(salt_bytes(salt))
+
+
 def count(value: int, name: str) -> int:
     if not isinstance(value, int) or not 0 <= value < 2**32:
         raise InvalidArgument(f"{name} is {value!r}; give an int from 0 to {2**32 - 1}")

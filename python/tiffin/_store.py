@@ -9,7 +9,7 @@ from tiffin._handles import Lease, Reservation, ViewContext, lease_id
 from tiffin._info import Event, EventBatch, GpuStats, NamespaceInfo, NodeInfo
 from tiffin._jobs import Job, JobRegistry
 from tiffin._log import logger
-from tiffin._options import Key, Keys, Memory, Pin, count, put_options
+from tiffin._options import Key, Keys, Memory, Pin, count, put_options, salt_bytes, salt_suffix
 from tiffin.errors import Error, InvalidArgument
 
 T = TypeVar("T")
@@ -59,6 +59,14 @@ class Store:
         scoped = self._with_client(self._client.in_namespace(name))
         scoped._namespace = name
         return scoped
+
+    def salted(self, salt: Key | None) -> "Store":
+        """Return a store for this namespace's values of one cache salt, which `forget` removes.
+
+        They are in a namespace within this one. Without a salt, the result is this namespace.
+        """
+        suffix, name = salt_suffix(salt), self._namespace
+        return self.namespace(name + suffix if isinstance(name, str) else name + suffix.encode())
 
     def blocks(self) -> "Store":
         """Return a store for this namespace's KV blocks, which shares this connection.
@@ -296,9 +304,20 @@ class Store:
         """Start `remove_many` in the background."""
         return self._running.submit(self._client.remove_many(keys, bool(force)), timeout)
 
-    def invalidate(self, *, timeout: float | None = None) -> int:
-        """Remove every key of this namespace, even pinned and leased ones. Returns their number."""
-        return self._client.invalidate().run(timeout)
+    def invalidate(self, *, nested: bool = False, timeout: float | None = None) -> int:
+        """Remove every key of this namespace, even pinned and leased ones. Returns their number.
+
+        That includes its salts' keys and, with `nested`, those of all namespaces within it.
+        """
+        task = self._client.invalidate_nested() if nested else self._client.invalidate()
+        return task.run(timeout)
+
+    def forget(self, salt: Key, *, timeout: float | None = None) -> int:
+        """Remove a cache salt's values from all namespaces that this connection can write.
+
+        Their bytes on disk are overwritten. Returns their number.
+        """
+        return self._client.forget(salt_bytes(salt)).run(timeout)
 
     def keys(
         self, prefix: Key = "", limit: int = 10_000, *, timeout: float | None = None

@@ -49,6 +49,9 @@ class Call {
     is_fast_ = false;
   }
 
+  void count_reads(const shm::ReadCounters& counts) const {
+    session_->count_reads(scope_.namespace_name, counts);
+  }
   // Counts the call, with its duration or its error.
   template <class T>
   void record_result(Operation operation, const Result<T>& result) const {

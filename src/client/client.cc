@@ -1,12 +1,16 @@
 // Implements Client::connect, and the calls that are plain requests to the node.
 #include "tiffin/client.h"
 
-#include <filesystem>
-#include <unordered_set>
+#include <fmt/ranges.h>
 
+#include <filesystem>
+#include <set>
+
+#include "client/pins.h"
 #include "client/reconnector.h"
 #include "client/reserve.h"
 #include "client/split_for_frames.h"
+#include "protocol/transport/secret.h"
 #include "protocol/wire/socket.h"
 #include "util/paths.h"
 
@@ -60,21 +64,43 @@ Batch<bool> demote_each(Call& call, Keys keys) {
 }
 
 Result<std::vector<ObjectInfo>> list_objects(const Call& call, std::string_view prefix,
-                                             std::size_t limit) {
+                                             std::size_t limit, bool is_nested) {
   std::vector<ObjectInfo> objects;
-  wire::List request{call.scope(), prefix};
-  std::unordered_set<std::string> seen;  // A cluster lists a key once for each replica.
+  wire::List request{.scope = call.scope(), .prefix = prefix, .is_nested = is_nested};
+  std::set<std::pair<std::string, std::string>>
+      seen;  // A cluster lists a key once for each replica.
   for (bool more = true; more && objects.size() < limit;
        more = request.cursor != 0 || !request.node.empty()) {
     TIFFIN_LET(reply, call.send_request(request));
     for (ObjectInfo& object : reply.items) {
-      const bool is_new = !call.session().has_remote_keys() || seen.insert(object.key).second;
+      const bool is_new =
+          !call.session().has_remote_keys() || seen.emplace(object.space, object.key).second;
       if (is_new && objects.size() < limit) objects.push_back(std::move(object));
     }
     request.cursor = reply.cursor;
     request.node = std::move(reply.node);
   }
   return objects;
+}
+
+std::string digest_of_salt(std::string_view salt) {
+  const std::string digest = transport::sign("tiffin", "cache salt", salt);
+  return fmt::format("{:02x}",
+                     fmt::join(std::as_bytes(std::span(digest)).first(kSaltDigits / 2), ""));
+}
+
+Result<std::uint64_t> invalidate_all(const Call& call, NamespaceSet namespaces) {
+  TIFFIN_LET(reply, call.send_request(wire::Invalidate{{std::move(namespaces)}}));
+  return reply.value;
+}
+
+Result<std::uint64_t> forget_salt(Call& call, std::string_view salt) {
+  if (salt.empty()) return invalid("the salt is empty; give the one that the requests had");
+  TIFFIN_LET(count, invalidate_all(call, {call.session().tenant(), NamespaceSet::Kind::kSalt,
+                                          digest_of_salt(salt)}));
+  TIFFIN_TRY(allow_for_writes(call, "disk_backlog_bytes"));
+  TIFFIN_TRY(call.send_request(wire::Flush{.only_zeroes = true}));
+  return count;
 }
 
 // Makes a socket path absolute, so that a reconnection is not affected by a later chdir.
@@ -101,6 +127,8 @@ Result<Client> Client::connect(std::string address, const ClientOptions& options
     return invalid("{} streams are too many; give at most {}, or 0 to choose by the machine",
                    options.streams, kMaxStreams);
   }
+  if (!options.token.empty() && !options.token_file.empty())
+    return invalid("a token and a token file are both given; give one of the two");
   TIFFIN_LET(expanded, expand_home(std::move(address)));
   Client client(
       std::make_shared<client::Reconnector>(absolute_address(std::move(expanded)), options));
@@ -115,6 +143,15 @@ Result<Client> Client::in_namespace(std::string_view name) const {
   Client scoped = *this;
   scoped.namespace_name_ = name;
   return scoped;
+}
+
+Result<Client> Client::with_salt(std::string_view salt) const {
+  if (salt.empty()) return *this;
+  return in_namespace(std::string(without_salt(namespace_name_)) + salt_suffix(salt));
+}
+
+std::string salt_suffix(std::string_view salt) {
+  return salt.empty() ? "" : std::string(kSaltPrefix) + digest_of_salt(salt);
 }
 
 Client Client::with_kind(KeyKind kind) const {
@@ -133,6 +170,16 @@ Batch<bool> Client::pin_many(Keys keys, Pin pin, std::chrono::milliseconds soft_
                             request_for_each_key(active_call, keys, wire::SetPin{{}, setting}));
 }
 
+Batch<bool> client::pin_unless_stronger(const Client& client, Keys keys, Pin pin,
+                                        std::chrono::milliseconds soft_ttl,
+                                        const CallOptions& call) {
+  TIFFIN_LET(setting, pin_setting(pin, soft_ttl));
+  setting.keeps_stronger = true;
+  TIFFIN_LET(active_call, Call::begin(client, call, keys.size()));
+  return active_call.finish(Operation::kPin,
+                            request_for_each_key(active_call, keys, wire::SetPin{{}, setting}));
+}
+
 Result<bool> Client::remove(std::string_view key, bool force, const CallOptions& call) const {
   return client::single_result(remove_many({&key, 1}, force, call));
 }
@@ -145,10 +192,19 @@ Batch<bool> Client::remove_many(Keys keys, bool force, const CallOptions& call) 
 
 Result<std::uint64_t> Client::invalidate(const CallOptions& call) const {
   TIFFIN_LET(active_call, Call::begin(*this, call));
-  TIFFIN_LET(reply,
-             active_call.finish(Operation::kInvalidate,
-                                active_call.send_request(wire::Invalidate{namespace_name_})));
-  return reply.value;
+  return active_call.finish(Operation::kInvalidate, invalidate_all(active_call, {namespace_name_}));
+}
+
+Result<std::uint64_t> Client::invalidate_nested(const CallOptions& call) const {
+  TIFFIN_LET(active_call, Call::begin(*this, call));
+  return active_call.finish(
+      Operation::kInvalidate,
+      invalidate_all(active_call, {namespace_name_, NamespaceSet::Kind::kNested}));
+}
+
+Result<std::uint64_t> Client::forget(std::string_view salt, const CallOptions& call) const {
+  TIFFIN_LET(active_call, Call::begin(*this, call));
+  return active_call.finish(Operation::kInvalidate, forget_salt(active_call, salt));
 }
 
 Batch<bool> Client::demote(Keys keys, const CallOptions& call) const {
@@ -165,7 +221,14 @@ Result<std::vector<ObjectInfo>> Client::list(std::string_view prefix, std::size_
                                              const CallOptions& call) const {
   if (!prefix.empty()) TIFFIN_TRY(check_key(prefix));
   TIFFIN_LET(active_call, Call::begin(*this, call));
-  return active_call.finish(Operation::kList, list_objects(active_call, prefix, limit));
+  return active_call.finish(Operation::kList, list_objects(active_call, prefix, limit, false));
+}
+
+Result<std::vector<ObjectInfo>> Client::list_nested(std::string_view prefix, std::size_t limit,
+                                                    const CallOptions& call) const {
+  if (!prefix.empty()) TIFFIN_TRY(check_key(prefix));
+  TIFFIN_LET(active_call, Call::begin(*this, call));
+  return active_call.finish(Operation::kList, list_objects(active_call, prefix, limit, true));
 }
 
 Result<Stats> Client::stats(const CallOptions& call) const {

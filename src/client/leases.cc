@@ -40,7 +40,7 @@ void end_lease_for(const Call& call, LeaseId lease, Keys keys) {
 
 void finish_read(const Call& call, LeaseId lease, Keys keys_read, const shm::ReadCounters& counts) {
   if (lease == LeaseId::kNone) {
-    call.session().count_reads(counts);
+    call.count_reads(counts);
   } else {
     end_lease_for(call, lease, keys_read);
   }

@@ -17,6 +17,13 @@ bool consume_number(std::string_view& text, Number& number, int base, std::strin
   return true;
 }
 
+Result<std::vector<NamespaceInfo>> list_namespaces(const Client& client, bool sums_cluster,
+                                                   const CallOptions& options) {
+  TIFFIN_LET(call, client::Call::begin(client, options));
+  TIFFIN_LET(reply, call.send_request(wire::ListNamespaces{call.session().tenant(), sums_cluster}));
+  return std::vector<NamespaceInfo>(reply.items.begin(), reply.items.end());
+}
+
 }  // namespace
 
 std::string_view name_of(EventType type) {
@@ -48,9 +55,20 @@ Result<std::string> Client::metrics(const CallOptions& call) const {
 }
 
 Result<std::vector<NamespaceInfo>> Client::namespaces(const CallOptions& call) const {
+  return list_namespaces(*this, false, call);
+}
+
+Result<std::vector<NamespaceInfo>> Client::cluster_namespaces(const CallOptions& call) const {
+  return list_namespaces(*this, true, call);
+}
+
+Status Client::report_saved_time(std::chrono::microseconds time, const CallOptions& call) const {
+  if (time.count() < 0) return invalid("the saved time is negative; give 0 or more");
   TIFFIN_LET(active_call, client::Call::begin(*this, call));
-  TIFFIN_LET(reply, active_call.send_request(wire::ListNamespaces{}));
-  return std::vector<NamespaceInfo>(reply.items.begin(), reply.items.end());
+  active_call.session().channel().send(
+      wire::Count{.namespace_name = namespace_name_,
+                  .saved_microseconds = static_cast<std::uint64_t>(time.count())});
+  return {};
 }
 
 Result<EventBatch> Client::events(const EventCursor& cursor, const EventOptions& options,
@@ -61,8 +79,10 @@ Result<EventBatch> Client::events(const EventCursor& cursor, const EventOptions&
   }
   TIFFIN_LET(active_call, client::Call::begin(*this, call));
   active_call.extend(options.wait);
-  const wire::ReadEvents request{
-      {cursor}, options.resync, static_cast<std::uint32_t>(options.wait.count())};
+  const wire::ReadEvents request{{cursor},
+                                 options.resync,
+                                 static_cast<std::uint32_t>(options.wait.count()),
+                                 active_call.session().tenant()};
   client::CancelGuard cancel_guard(active_call.session());
   TIFFIN_LET(reply, active_call.session().channel().send_request(cancel_guard.id(), request,
                                                                  active_call.deadline()));

@@ -142,7 +142,7 @@ void count_single_hit(const Call& call, const Lookup& lookup) {
   lookup.report_use(0);
   shm::ReadCounters counts;
   counts.add_key(lookup.hit_source(0), lookup[0].size);
-  call.session().count_reads(counts);
+  call.count_reads(counts);
 }
 
 // A fast path, because a batch's vectors would cost more than the copy of one small value.
@@ -210,7 +210,7 @@ Batch<std::optional<View>> view_found(Call& call, Lookup& lookup, Keys keys) {
   for (std::size_t i = 0; i < keys.size(); ++i) {
     if (results[i].ok() && !*results[i]) counts.add_key(lookup.miss_reason(i));
   }
-  call.session().count_reads(counts);
+  call.count_reads(counts);
   return results;
 }
 

@@ -26,10 +26,11 @@ Error not_a_node_error(std::string_view address) {
 }
 
 Result<wire::Frame> exchange_hello(wire::Stream& stream, std::vector<Fd>& descriptors,
-                                   std::string_view address, const Deadline& deadline) {
+                                   std::string_view address, const std::string& secret,
+                                   const Deadline& deadline) {
   // No eventfd signals a cancellation yet, so this polls in short slices.
   constexpr std::chrono::milliseconds kSlice{50};
-  stream.queue(kHelloId, wire::Hello{});
+  stream.queue(kHelloId, wire::HelloWithToken{{}, transport::key_id_of(secret)});
   stream.flush();  // If this fails, the node's reason for closing can still be read.
   while (true) {
     pollfd socket{stream.socket().get(), POLLIN, 0};
@@ -67,7 +68,9 @@ bool is_env_enabled(const char* variable) {
 }
 
 Result<transport::ConnectionOptions> connection_options_for(const ClientOptions& options) {
-  TIFFIN_LET(secret, transport::secret_of(options.token));
+  TIFFIN_LET(tokens, options.token_file.empty() ? std::vector{options.token}
+                                                : transport::read_tokens(options.token_file));
+  TIFFIN_LET(secret, transport::secret_of(tokens[0]));
   return transport::ConnectionOptions{
       .secret = secret,
       .plaintext = options.plaintext || is_env_enabled("TIFFIN_PLAINTEXT"),
@@ -129,8 +132,10 @@ Result<std::shared_ptr<Session>> Session::open(std::string_view address,
   TIFFIN_LET(stream, is_local ? connect_locally(address, connection_options)
                               : dial(network_address, connection_options, deadline));
   std::vector<Fd> files;
-  TIFFIN_LET(frame, exchange_hello(stream, files, address, deadline));
+  TIFFIN_LET(frame, exchange_hello(stream, files, address, connection_options.secret, deadline));
   TIFFIN_LET(welcome, read_welcome(frame, address));
+  if (is_local && !welcome.redirect.empty())
+    return open(std::string(transport::kScheme) + welcome.redirect, options, deadline);
   TIFFIN_LET(shared,
              is_local ? SharedStore::map(std::move(files)) : std::unique_ptr<SharedStore>());
   if (is_local) connection_options = connection_options_for(welcome);
@@ -153,6 +158,8 @@ Session::Session(wire::Stream stream, EventFd wake, std::unique_ptr<SharedStore>
       has_object_store_(welcome.has_object_store),
       session_id_(welcome.session),
       address_(std::move(address)),
+      tenant_(welcome.tenant),
+      secret_epoch_(welcome.secret_epoch),
       channel_(std::move(stream), std::move(wake)),
       shared_(std::move(shared)),
       connection_pool_(std::move(connection_options)) {}
@@ -184,9 +191,19 @@ void Session::close() {
   channel_.fail_requests({Code::kCancelled, "the store was closed during the call"});
 }
 
-void Session::count_reads(const shm::ReadCounters& counts) {
-  if (shared_) return shared_->reader.count(counts);
-  wire::Count count;
+Status Session::refresh_secret(const Deadline& deadline) {
+  if (!is_local() || table().header().secret_epoch.get() == secret_epoch_) return {};
+  TIFFIN_LET(reply, channel_.send_request(channel_.new_id(), wire::GetSecret{}, deadline));
+  // A reply that another thread has overtaken leaves an old epoch, so the next call asks again.
+  const std::scoped_lock lock(secret_mutex_);
+  connection_pool_.set_secret(reply.secret);
+  secret_epoch_ = reply.epoch;
+  return {};
+}
+
+void Session::count_reads(std::string_view ns, const shm::ReadCounters& counts) {
+  if (shared_ && shared_->reader.count(without_salt(ns), counts)) return;
+  wire::Count count{.namespace_name = ns};
   counts.for_each([&](shm::LookupResult result, const shm::ReadAmount& amount) {
     count.reads.push_back(
         {static_cast<std::uint8_t>(result), amount.keys, amount.bytes, amount.tokens});

@@ -62,6 +62,8 @@ class Session {
   bool is_clustered() const { return clustered_; }
   bool has_object_store() const { return has_object_store_; }
   const std::string& address() const { return address_; }
+  // Empty unless the session is confined to a tenant.
+  const std::string& tenant() const { return tenant_; }
   std::uint64_t session_id() const { return session_id_; }
 
   Channel& channel() { return channel_; }
@@ -76,7 +78,9 @@ class Session {
   bool reads_disk_directly() const {
     return options_.gpu_direct && !gpu_resources_.direct_reads_disabled();
   }
-  void count_reads(const shm::ReadCounters& counts);
+  void count_reads(std::string_view ns, const shm::ReadCounters& counts);
+  // A local client reaches other nodes with its node's secret. This asks for it if it has changed.
+  Status refresh_secret(const Deadline& deadline);
   void count_call(const shm::FinishedCall& call);
 
   // The rest is for a local node only.
@@ -110,6 +114,9 @@ class Session {
   bool has_object_store_;
   std::uint64_t session_id_;
   std::string address_;
+  std::string tenant_;
+  std::mutex secret_mutex_;  // Makes the pool's secret and its epoch change together.
+  std::atomic<std::uint64_t> secret_epoch_;
   std::atomic<bool> closed_ = false;
   Channel channel_;  // Declared before the mappings, so that it closes after they are unmapped.
   std::unique_ptr<SharedStore> shared_;

@@ -12,6 +12,7 @@
 namespace tiffin::client {
 
 Status run_transfer_tasks(Session& session, Deadline& deadline, std::span<TransferTask> tasks) {
+  TIFFIN_TRY(session.refresh_secret(deadline));
   const std::thread::id caller = std::this_thread::get_id();
   std::atomic<bool> cancelled = false;
   const auto is_cancelled = [&] {

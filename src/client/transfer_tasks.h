@@ -18,7 +18,8 @@ struct TransferTask {
   Status outcome;
 };
 
-// Fails only if the call is cancelled. The time spent on transfers extends the deadline.
+// Fails only if the call is cancelled, or its own node does not answer. The time spent on transfers
+// extends the deadline.
 Status run_transfer_tasks(Session& session, Deadline& deadline, std::span<TransferTask> tasks);
 
 // Returns the share of `total` bytes for each parallel connection to a node that is worth using.

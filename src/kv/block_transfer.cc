@@ -216,7 +216,7 @@ Result<Moved> load_blocks(const Client& client, const Pages& pages, std::span<co
              active_call.finish(Operation::kLoad, load_moves(active_call, pages.state(), moves,
                                                              hints, counts, by_layer)));
   // Taking the lease has already counted these hits.
-  if (!options.leased) active_call.session().count_reads(counts);
+  if (!options.leased) active_call.count_reads(counts);
   return Moved{std::move(loaded), counts.hit_bytes()};
 }
 

@@ -157,7 +157,7 @@ Status load_chunks(client::Call& call, const WantedChunks& wanted,
     const std::uint64_t tokens = chunks[key_index].stop - chunks[key_index].start;
     counts.add(result, {1, tokens * state.token_bytes, tokens});
   }
-  call.session().count_reads(counts);
+  call.count_reads(counts);
   return {};
 }
 

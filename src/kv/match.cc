@@ -36,6 +36,22 @@ std::vector<Move> needed_moves(const PrefixHashes& hashes, Bounds bounds) {
   return moves;
 }
 
+void describe_hit(const shm::ReadCounters& counts, LeasedPrefix& prefix) {
+  shm::ReadTotals totals;
+  counts.for_each(
+      [&](shm::LookupResult result, const shm::ReadAmount& amount) { totals[result] = amount; });
+  for (std::size_t tier = 0; tier < prefix.tokens_by_tier.size(); ++tier)
+    prefix.tokens_by_tier[tier] = totals.by_result[tier].tokens;
+  if (totals.misses().tokens == 0) return;
+  // Blocks that were stored once come before those that never were.
+  using enum shm::LookupResult;
+  prefix.miss_reason = "absent";
+  for (const auto& [result, name] :
+       {std::pair{kEvicted, "evicted"}, {kRemoved, "removed"}, {kLost, "lost"}}) {
+    if (totals[result].tokens != 0) prefix.miss_reason = name;
+  }
+}
+
 Result<LeasedPrefix> lease_longest(const Call& call, const Prompt& prompt, Bounds requested,
                                    const Range& range, std::chrono::milliseconds ttl) {
   TIFFIN_TRY(client::check_lease_ttl(ttl));
@@ -65,7 +81,8 @@ Result<LeasedPrefix> lease_longest(const Call& call, const Prompt& prompt, Bound
       counts.add_key(shm::LookupResult::kObjectStore,
                      layer_bytes(prompt.layout().groups()[chain.group]) * chain.layers.size());
     }
-    call.session().count_reads(counts);
+    call.count_reads(counts);
+    describe_hit(counts, leased);
     return std::move(leased);
   }
 }

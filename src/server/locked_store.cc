@@ -14,7 +14,8 @@ Error disk_is_behind() { return {Code::kUnavailable, "the disk is behind; check 
 
 store::PinRequest pin_request(const wire::PinSetting& setting) {
   const auto max_ttl_ms = static_cast<std::uint64_t>(milliseconds(kMaxSoftPinTtl).count());
-  return {setting.pin, Clock::now() + milliseconds(std::min(setting.ttl_ms, max_ttl_ms))};
+  return {setting.pin, Clock::now() + milliseconds(std::min(setting.ttl_ms, max_ttl_ms)),
+          setting.keeps_stronger};
 }
 
 Error stopping_error() { return {Code::kUnavailable, "the node is stopping; try again later"}; }
@@ -165,14 +166,14 @@ Status LockedStore::wait_for_erasures(Time deadline, std::span<const std::string
                        [&](auto callback) { disk.after_erasures(keys, std::move(callback)); });
 }
 
-void LockedStore::freeze(std::uint64_t id, std::string_view namespace_name, Time deadline) {
+void LockedStore::freeze(std::uint64_t id, const NamespaceSet& namespaces, Time deadline) {
   std::erase_if(frozen_, [](const auto& entry) { return entry.second.second < Clock::now(); });
-  frozen_[id] = {std::string(namespace_name), deadline};
+  frozen_[id] = {namespaces, deadline};
 }
 
 bool LockedStore::is_frozen(std::string_view namespace_name) const {
   return std::ranges::any_of(frozen_, [&](const auto& entry) {
-    return entry.second.first == namespace_name && Clock::now() < entry.second.second;
+    return entry.second.first.contains(namespace_name) && Clock::now() < entry.second.second;
   });
 }
 

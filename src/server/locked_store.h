@@ -109,7 +109,7 @@ class LockedStore {
       TIFFIN_REQUIRES(store_mutex);
 
   // No other node may copy values out of a namespace while it is frozen.
-  void freeze(std::uint64_t id, std::string_view namespace_name, Time deadline)
+  void freeze(std::uint64_t id, const NamespaceSet& namespaces, Time deadline)
       TIFFIN_REQUIRES(store_mutex);
   void unfreeze(std::uint64_t id) TIFFIN_REQUIRES(store_mutex) { frozen_.erase(id); }
   bool is_frozen(std::string_view namespace_name) const TIFFIN_REQUIRES(store_mutex);
@@ -148,7 +148,7 @@ class LockedStore {
   Mutex mutex_;
   ConditionVariable changed_;
   InflightReads inflight_reads_ TIFFIN_GUARDED_BY(store_mutex);
-  std::map<std::uint64_t, std::pair<std::string, Time>> frozen_ TIFFIN_GUARDED_BY(store_mutex);
+  std::map<std::uint64_t, std::pair<NamespaceSet, Time>> frozen_ TIFFIN_GUARDED_BY(store_mutex);
 };
 
 // Holds the store's mutex for a scope, like std::unique_lock.

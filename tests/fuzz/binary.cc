@@ -134,13 +134,15 @@ void run_handshake(std::string_view input) {
   const bool has_token = (part & 1U) != 0;
   const transport::ConnectionOptions options{
       has_token ? *transport::secret_of("a token of some length") : "", has_token};
+  transport::Keyring keyring;
+  if (has_token) keyring.add(options.secret);
   auto [ours, theirs] = socket_pair();
   send_all(ours, choices.rest());
   ::shutdown(ours.get(), SHUT_WR);
   transport::Connection connection(std::move(theirs), "peer");
   const bool is_open = (part & 2U) != 0
                            ? accepted(transport::client_handshake(connection, options, false))
-                           : accepted(transport::server_handshake(connection, options));
+                           : accepted(transport::server_handshake(connection, options, keyring));
   check(!is_open || !has_token, "nobody gets in without the token");
 }
 

@@ -34,7 +34,8 @@ using ClientRequests =
                  wire::Find, wire::Count, wire::ListNodes, wire::Drain, wire::GetMetrics,
                  wire::ListNamespaces, wire::ReadEvents, wire::ListHidden, wire::RestoreHidden,
                  wire::DiscardHidden, wire::FindBlocks, wire::LeaseBlocks, wire::PullBlocks,
-                 wire::CheckNamespace, wire::FindInObjectStore, wire::LoadFromObjectStore>;
+                 wire::CheckNamespace, wire::FindInObjectStore, wire::LoadFromObjectStore,
+                 wire::GetSecret>;
 
 using PeerRequests =
     MessageTypes<cluster::DirectoryLookup, cluster::BeginSync, cluster::PublishEntries,
@@ -43,7 +44,8 @@ using PeerRequests =
                  cluster::ReleaseLease, cluster::SetReplicaPin, cluster::InvalidateNamespace,
                  cluster::ListLocal, cluster::FlushLocal, cluster::DescribeNode,
                  cluster::PeerLeaseRenew, cluster::StopNotice, cluster::RemovalNotice,
-                 cluster::ReadLog, cluster::MakeDurable, transport::Read, transport::Write>;
+                 cluster::ReadLog, cluster::MakeDurable, cluster::ListLocalNamespaces,
+                 cluster::ReportQuotaUsage, transport::Read, transport::Write>;
 
 using Replies =
     MessageTypes<wire::Welcome, wire::ErrorReply, wire::Blocked, wire::ReserveReply, wire::Outcomes,
@@ -51,11 +53,12 @@ using Replies =
                  wire::Locations, wire::NodeList, wire::DrainState, wire::Progress, wire::Metrics,
                  wire::NamespaceList, wire::Events, cluster::DirectoryLookupReply,
                  cluster::ReplicaStatReply, cluster::LogPage, wire::HiddenList,
-                 wire::BlockLocations, wire::BlockSizes, transport::ReadChunk>;
+                 wire::BlockLocations, wire::BlockSizes, wire::Secret, cluster::QuotaShares,
+                 transport::ReadChunk>;
 
-using HandshakeMessages =
-    MessageTypes<wire::Hello, transport::ClientHello, transport::Challenge, transport::Proof,
-                 transport::UseUcx, transport::UcxTestResult, transport::Checksum>;
+using HandshakeMessages = MessageTypes<wire::Hello, wire::HelloWithToken, transport::ClientHello,
+                                       transport::Challenge, transport::Proof, transport::UseUcx,
+                                       transport::UcxTestResult, transport::Checksum>;
 
 inline constexpr std::array<std::string_view, 6> kKeys{"a", "b", "c", "d", "e", "f"};
 

@@ -170,9 +170,10 @@ void run_session(std::string_view input) {
     if (const Result<Client> client = test_node.client.in_namespace(namespace_name); client.ok())
       must(client->invalidate());
   }
-  check_stats_reach_zero(test_node, {"leases", "leased_keys", "waiting_calls",
-                                     "waiting_subscribers", "objects", "memory_used_bytes",
-                                     "hard_pinned_objects", "soft_pinned_objects", "disk_objects"});
+  check_stats_reach_zero(
+      test_node, {"leases", "leased_keys", "waiting_calls", "waiting_subscribers", "objects",
+                  "memory_used_bytes", "hard_pinned_objects", "soft_pinned_objects",
+                  "soft_pinned_bytes", "disk_objects"});
   check(test::put(test_node.client, "key", std::string(options.memory_bytes, 'v')),
         "all memory is free");
 }
@@ -277,7 +278,7 @@ class Drive {
     std::string_view key;
     std::string_view parent;
     MessageGenerator fill(choices);
-    fill(head.kind, head.state.pin, head.state.soft_until_ms, head.version, key, parent);
+    fill(head.kind, head.state.pin, head.state.times, head.version, key, parent);
     if (choices.one_in(4))
       fill(head.epoch, head.group, head.state.sealed, head.state.extra_replicas);
     if (head.kind == KeyKind::kNamed) parent = choices.one_in(4) ? "8 bytes!" : "";

@@ -30,6 +30,7 @@ class ReconnectingClient:
         gpu_direct: bool = False,
     ) -> None:
         self.warn = log.warn
+        self._info = log.info
         self._settings = settings
         self._start_node = start_node
         self._gpu_direct = gpu_direct
@@ -37,6 +38,7 @@ class ReconnectingClient:
         self._address = settings.address
         self._store: tiffin.Store | None = None
         self._node_may_be_down = True
+        self._was_unavailable = False
         self._is_closed = False
         self._retry_at = 0.0
 
@@ -69,13 +71,20 @@ class ReconnectingClient:
             # closed: `Unavailable` can also mean a GPU failure while the node is healthy, and after
             # a real outage the store reconnects by itself.
             self._node_may_be_down |= isinstance(error, tiffin.Unavailable)
+            self._was_unavailable |= isinstance(error, tiffin.Unavailable | tiffin.Timeout)
             raise
+        if self._was_unavailable:
+            self._was_unavailable = False
+            self._info("recovered", "the node at %s answers again", self._address)
 
     def close(self) -> None:
         """Cancel the calls in progress, and end all leases."""
         self._is_closed = True
         if self._store is not None:
             self._store.close()
+
+    def _on_connect(self, store: tiffin.Store) -> None:
+        """Called once, after the first connection."""
 
     def _log_failure(self, error: tiffin.Error) -> None:
         if not self._is_closed:
@@ -96,10 +105,11 @@ class ReconnectingClient:
                 self._store = tiffin.connect(
                     self._address,
                     settings.timeout,
-                    settings.token(),
+                    token_file=settings.token_file or None,
                     copy_threads=settings.copy_threads,
                     gpu_direct=self._gpu_direct,
                 )
+                self._on_connect(self._store)
             if self._store is None or self._is_closed:
                 self.close()  # A `close` that ran during the connect did not see this store.
                 raise tiffin.Cancelled("the adapter was closed")

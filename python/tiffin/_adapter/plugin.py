@@ -11,7 +11,7 @@ from tiffin._adapter.client import ReconnectingClient
 from tiffin._adapter.log import RateLimitedLog
 from tiffin._adapter.settings import ClientSettings, number_parser
 from tiffin._handles import lease_id
-from tiffin._options import put_options
+from tiffin._options import put_options, salt_suffix
 
 T = TypeVar("T")
 LeaseSeconds = Annotated[float, number_parser(float, 0.001, 3600)]
@@ -50,19 +50,22 @@ class PluginClient(ReconnectingClient):
         except tiffin.Error as error:
             self._log_failure(error)
 
-    def try_call(self, call: Callable[[tiffin.Store], T]) -> T | None:
+    def try_call(self, call: Callable[[tiffin.Store], T], salt: str = "") -> T | None:
         """Return the call's result, or None if the store failed."""
         try:
-            with self.store(self._namespace) as store:
+            with self.store(self._namespace + salt_suffix(salt)) as store:
                 return call(store)
         except tiffin.Error:
             return None
 
     def try_batch(
-        self, keys: Sequence[str], call: Callable[[tiffin.Store], Sequence[T | tiffin.Error]]
+        self,
+        keys: Sequence[str],
+        call: Callable[[tiffin.Store], Sequence[T | tiffin.Error]],
+        salt: str = "",
     ) -> list[T | None]:
         """Return one result for each key, with None for a key that failed."""
-        results = self.try_call(call) if keys else None
+        results = self.try_call(call, salt) if keys else None
         if results is None:
             return [None] * len(keys)
         if errors := [result for result in results if isinstance(result, tiffin.Error)]:
@@ -72,10 +75,10 @@ class PluginClient(ReconnectingClient):
     def sizes(self, keys: Sequence[str]) -> list[int | None]:
         return self.try_batch(keys, lambda store: store.size_many(keys))
 
-    def lease(self, keys: Sequence[str]) -> tiffin.Lease | None:
-        return self.try_call(lambda store: store.lease(keys, self._lease_ttl))
+    def lease(self, keys: Sequence[str], salt: str = "") -> tiffin.Lease | None:
+        return self.try_call(lambda store: store.lease(keys, self._lease_ttl), salt)
 
-    def put(self, keys: Sequence[str], buffers: Buffers) -> list[bool | None]:
+    def put(self, keys: Sequence[str], buffers: Buffers, salt: str = "") -> list[bool | None]:
         """True: stored. False: already stored. None: failed. A full store fails without waiting."""
         addresses, sizes, pieces = buffers
         options = put_options(tiffin.Pin.NONE, None, wait_for_room=False)
@@ -84,10 +87,15 @@ class PluginClient(ReconnectingClient):
             lambda store: _native.put_from_addresses(
                 store._client, keys, addresses, sizes, [pieces] * len(keys), options
             ).run(None),
+            salt,
         )
 
     def get(
-        self, keys: Sequence[str], buffers: Buffers, lease: tiffin.Lease | None = None
+        self,
+        keys: Sequence[str],
+        buffers: Buffers,
+        lease: tiffin.Lease | None = None,
+        salt: str = "",
     ) -> list[bool]:
         """True where the value filled its buffer exactly. Other buffers may be overwritten too."""
         addresses, sizes, pieces = buffers
@@ -96,6 +104,7 @@ class PluginClient(ReconnectingClient):
             lambda store: _native.get_to_addresses(
                 store._client, keys, addresses, sizes, [pieces] * len(keys), lease_id(lease)
             ).run(None),
+            salt,
         )
         capacities = [sum(sizes[at : at + pieces]) for at in range(0, len(sizes), pieces)]
         pairs = list(zip(lengths, capacities, strict=True))

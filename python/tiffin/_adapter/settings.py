@@ -63,13 +63,10 @@ class ClientSettings:
     """The settings that every adapter has."""
 
     address: PathText = ""  # Defaults to $TIFFIN_SOCKET.
-    token_file: PathText = ""  # Needed for a node on the network.
+    token_file: PathText = ""  # Needed for a tenant, and for a node on the network.
     namespace: Name = ""
     timeout: Seconds = 5.0
     copy_threads: Annotated[int, number_parser(int, 0, 64)] = 0
-
-    def token(self) -> bytes | None:
-        return _native.read_token_file(os.fsencode(self.token_file)) if self.token_file else None
 
 
 S = TypeVar("S", bound=ClientSettings)
@@ -87,5 +84,6 @@ def parse_settings(kind: type[S], given: Mapping[str, Any]) -> S:
         if value is not None:
             values[name] = parsers[name](name, value)
     settings = kind(**values)
-    settings.token()  # Fail at start-up if the token file cannot be read.
+    if settings.token_file:  # Fail at start-up if it cannot be read.
+        _native.read_first_token(os.fsencode(settings.token_file))
     return settings

@@ -43,7 +43,7 @@ class CachedModel:
     The model is identified by a digest of its weights, attributes, code and settings, which each
     call checks. The check reads all weights, unless `frozen_weights` promises that nothing writes
     to them. A model with hooks or patched methods runs without the store, unless `salt` identifies
-    what they do. A salt also isolates tenants.
+    what they do. A salt also isolates tenants, and `Store.forget` removes its KV.
 
     Recurrent state is stored every `snapshot_tokens`, and near the ends of prompt and answer.
     Raises `UnsupportedModel` for a model that cannot be served exactly.
@@ -60,8 +60,7 @@ class CachedModel:
     ) -> None:
         if not isinstance(store, Store):
             raise InvalidArgument(f"store is {store!r}; give tiffin.open() or tiffin.connect()")
-        if not isinstance(salt, str | bytes | None):
-            raise InvalidArgument(f"salt is {salt!r}; give str or bytes")
+        store = store.salted(salt)
         if (
             not isinstance(snapshot_tokens, int)
             or snapshot_tokens < 1
@@ -321,7 +320,7 @@ class CachedModel:
     def _prefixes(self, blocks: BlockCache, reuse: Reuse) -> BlockCache:
         if reuse.prefix_namespace is None:
             return blocks
-        return blocks.in_store(kv.Cache(self._namespace(reuse.prefix_namespace)))
+        return blocks.in_store(kv.Cache(self._namespace(reuse.prefix_namespace).salted(self._salt)))
 
     def _record_failure(self, error: Error, reuse: Reuse) -> None:
         # The traceback would keep the cache's tensors alive.

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from tiffin import _native
 from tiffin._handles import Lease, lease_id
 from tiffin._jobs import Job
-from tiffin._options import Pin, put_options
+from tiffin._options import Key, Pin, put_options
 from tiffin._store import Store
 from tiffin.errors import InvalidArgument
 from tiffin.kv._documents import Document, DocumentPages
@@ -97,6 +97,26 @@ class Cache:
             self._client, prompt._native, ttl, start, stop, min_tokens, *options
         )
         return self._running.submit(task, timeout, LeasedPrefix)
+
+    def retain(
+        self,
+        prompt: Prompt,
+        name: Key,
+        ttl: float,
+        *,
+        stop: int | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Have the prompt's stored prefix evicted last for `ttl` seconds, and return its length.
+
+        It joins what `name` already retains in this namespace. Raises `StoreFull` while soft pins
+        cover over half of the node.
+        """
+        return _native.kv_retain(self._client, prompt._native, name, ttl, stop).run(timeout)
+
+    def release(self, name: Key, *, remove: bool = False, timeout: float | None = None) -> bool:
+        """Undo `retain`, except for blocks that another name retains. False for an unknown name."""
+        return _native.kv_release(self._client, name, bool(remove)).run(timeout)
 
     def load(
         self,

@@ -8,15 +8,22 @@ from tiffin._handles import Lease
 from tiffin._options import count
 from tiffin.kv._layout import Prompt
 
+_TIERS = ("memory", "disk", "remote", "object_store")
+
 
 class LeasedPrefix(Lease):
     """A lease on the first `tokens` of a prompt. `locations` says where its blocks were found.
 
     With `object_store="prefetch"`, `pending_tokens` is the length of a hit still being read.
+    `tiers` has the hit's tokens by where they were found, nearest first. `miss_reason` says why it
+    is no longer: "evicted", "removed", "lost" or "absent". It is empty if nothing is missing.
     """
 
-    def __init__(self, leased: tuple[int, _native.Lease, _native.Locations, int]) -> None:
-        self.tokens, native, self.locations, self.pending_tokens = leased
+    def __init__(
+        self, leased: tuple[int, _native.Lease, _native.Locations, int, tuple[int, ...], str]
+    ) -> None:
+        self.tokens, native, self.locations, self.pending_tokens, by_tier, self.miss_reason = leased
+        self.tiers = {tier: tokens for tier, tokens in zip(_TIERS, by_tier, strict=True) if tokens}
         super().__init__(native)
 
 

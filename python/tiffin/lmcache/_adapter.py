@@ -5,7 +5,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from lmcache.lmcache_native import Bitmap
 from lmcache.logging import init_logger
@@ -18,10 +18,12 @@ import tiffin
 from tiffin._adapter.plugin import Buffers, PluginClient, PluginSettings
 from tiffin._adapter.settings import Text, parse_settings
 from tiffin._options import size_in_bytes
-from tiffin.lmcache._keys import check_coverage, names_of
+from tiffin.lmcache._keys import check_coverage, map_by_salt, names_of
 from tiffin.lmcache._locks import Locks
 from tiffin.lmcache._task_queue import TaskQueue
 from tiffin.lmcache._usage import Entry, UsageTracker
+
+T = TypeVar("T")
 
 _log = init_logger("tiffin.lmcache")
 
@@ -107,10 +109,13 @@ class TiffinL2Adapter(L2AdapterInterface):
     def delete(self, keys: list[ObjectKey]) -> None:
         """Blocks for up to the timeout. Keys that any server has locked are kept."""
         names = names_of(keys)
-        outcomes = self._client.try_call(lambda store: store.remove_many(names))
-        if outcomes is not None:
-            is_gone = [isinstance(outcome, bool) for outcome in outcomes]
-            self._usage.remove(itertools.compress(names, is_gone))
+
+        def remove(salt: str, indices: list[int]) -> list[bool]:
+            some = _pick(names, indices)
+            outcomes = self._client.try_call(lambda store: store.remove_many(some), salt)
+            return [isinstance(outcome, bool) for outcome in outcomes or [None] * len(some)]
+
+        self._usage.remove(itertools.compress(names, map_by_salt(keys, remove)))
 
     def get_memory_tags(self) -> MemoryTags:
         is_remote = self._shared or self._settings.address.startswith("tcp://")
@@ -143,30 +148,48 @@ class TiffinL2Adapter(L2AdapterInterface):
         return self._stores, self._lookups, self._loads, self._touches
 
     def _store(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> L2StoreResult:
-        names, buffers = names_of(keys), _buffers_of(objects)
-        outcomes = self._client.put(names, buffers)
-        entries = zip(names, map(Entry, keys, buffers.sizes), strict=True)
+        names, sizes = names_of(keys), [obj.get_size() for obj in objects]
+
+        def put(salt: str, indices: list[int]) -> list[bool | None]:
+            return self._client.put(
+                _pick(names, indices), _buffers_of(_pick(objects, indices)), salt
+            )
+
+        outcomes = map_by_salt(keys, put)
+        entries = zip(names, map(Entry, keys, sizes), strict=True)
         self._usage.add(itertools.compress(entries, [new is not None for new in outcomes]))
-        return L2StoreResult(None not in outcomes, sum(itertools.compress(buffers.sizes, outcomes)))
+        return L2StoreResult(None not in outcomes, sum(itertools.compress(sizes, outcomes)))
 
     def _lookup(self, keys: list[ObjectKey]) -> Bitmap:
-        names = names_of(keys)
-        if (lease := self._client.lease(names)) is None:
-            return Bitmap(len(keys))
-        held = lease.held
-        self._locks.add(lease, list(itertools.compress(names, held)))
-        return _bitmap_of(held)
+        def lock(salt: str, indices: list[int]) -> list[bool]:
+            names = names_of(_pick(keys, indices))
+            if (lease := self._client.lease(names, salt)) is None:
+                return [False] * len(names)
+            held = lease.held
+            self._locks.add(lease, list(itertools.compress(names, held)))
+            return held
+
+        return _bitmap_of(map_by_salt(keys, lock))
 
     def _load(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> Bitmap:
-        # No lease is passed, since the read would end it, and keys stay locked until `unlock`.
-        loaded = self._client.get(names_of(keys), _buffers_of(objects))
+        def get(salt: str, indices: list[int]) -> list[bool]:
+            # No lease is passed, since the read would end it, and keys stay locked until `unlock`.
+            buffers = _buffers_of(_pick(objects, indices))
+            return self._client.get(names_of(_pick(keys, indices)), buffers, salt=salt)
+
+        loaded = map_by_salt(keys, get)
         if any(loaded):
             self._notify_keys_accessed(list(itertools.compress(keys, loaded)))
         return _bitmap_of(loaded)
 
     def _touch(self, keys: list[ObjectKey]) -> None:
-        # A brief lease is the only access that counts as a use without copying the object.
-        self._client.try_call(lambda store: store.lease(names_of(keys), _TOUCH_SECONDS))
+        def touch(salt: str, indices: list[int]) -> list[int]:
+            names = names_of(_pick(keys, indices))
+            # A brief lease is the only access that counts as a use without copying the object.
+            self._client.try_call(lambda store: store.lease(names, _TOUCH_SECONDS), salt)
+            return indices
+
+        map_by_salt(keys, touch)
 
     def _watch(self) -> None:
         while not self._closing.wait(_WATCH_SECONDS):
@@ -176,6 +199,10 @@ class TiffinL2Adapter(L2AdapterInterface):
                 self._usage.poll_batch(self._client)
             except Exception as error:  # Raised by one of LMCache's listeners.
                 self._client.warn("watch", "could not report evictions: %r", error)
+
+
+def _pick(items: Sequence[T], indices: list[int]) -> list[T]:
+    return [items[at] for at in indices]
 
 
 def _buffers_of(objects: Sequence[MemoryObj]) -> Buffers:

@@ -2,11 +2,14 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from lmcache.v1.distributed.api import ObjectKey, ObjectKeyIdentity
 
 import tiffin
+
+T = TypeVar("T")
 
 _COVERED = {"cache_salt", "chunk_hash", "kv_rank", "model_name", "object_group_id"}
 
@@ -22,6 +25,17 @@ def check_coverage() -> None:
 
 def names_of(keys: Iterable[ObjectKey]) -> list[str]:
     return [_name_of(key.identity) for key in keys]
+
+
+def map_by_salt(keys: Sequence[ObjectKey], run: Callable[[str, list[int]], Sequence[T]]) -> list[T]:
+    """Each salt has a namespace, so `run` is called for each, with the indices of its keys."""
+    groups: dict[str, list[int]] = {}
+    for index, key in enumerate(keys):
+        groups.setdefault(key.cache_salt, []).append(index)
+    results: dict[int, T] = {}
+    for salt, indices in groups.items():
+        results.update(zip(indices, run(salt, indices), strict=True))
+    return [results[index] for index in range(len(keys))]
 
 
 def _name_of(key: ObjectKeyIdentity) -> str:

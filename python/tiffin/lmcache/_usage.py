@@ -12,6 +12,7 @@ from typing import NamedTuple
 from lmcache.v1.distributed.api import ObjectKey
 
 from tiffin._adapter.plugin import PluginClient
+from tiffin.lmcache._keys import map_by_salt
 
 # Beyond this, the entries that are next to be polled count as deleted.
 _MAX_ENTRIES = 1 << 20
@@ -61,7 +62,12 @@ class UsageTracker:
             entries = [self._entries[name] for name in names]
             for name in names:
                 self._entries.move_to_end(name)
-        found = client.try_batch(names, lambda store: store.exists_many(names))
+
+        def look_up(salt: str, indices: list[int]) -> list[bool | None]:
+            some = [names[at] for at in indices]
+            return client.try_batch(some, lambda store: store.exists_many(some), salt)
+
+        found = map_by_salt([entry.key for entry in entries], look_up)
         with self._lock:
             # An entry that was replaced during the lookup has been stored again.
             self.remove(

@@ -1,5 +1,6 @@
 """Implements vLLM's connector interface. The scheduler and each worker have one instance."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,7 +45,7 @@ from tiffin.vllm._metrics import PrometheusCounters, Stats
 from tiffin.vllm._reporter import ReportPublisher
 from tiffin.vllm._scheduler import BlockIds, Scheduler
 from tiffin.vllm._settings import read_settings
-from tiffin.vllm._transfer_params import handoff_params
+from tiffin.vllm._transfer_params import REPORT_KEY, handoff_params, is_handed_off
 from tiffin.vllm._worker import Worker
 
 # These are virtual subclasses, because the worker must be importable without vLLM.
@@ -53,6 +54,14 @@ KVConnectorMetadata.register(ConnectorMetadata)
 KVConnectorWorkerMetadata.register(WorkerMetadata)
 
 _DOCUMENTS_ARE_OFF = 'documents are off; set "documents": true in kv_connector_extra_config'
+_HIT_SOURCES = {
+    "memory": CacheHitSource.HOST,
+    "disk": CacheHitSource.DISK,
+    "remote": CacheHitSource.P2P,
+    "object_store": CacheHitSource.EXTERNAL_UNSPECIFIED,
+}
+# `MultiConnector` raises if two children return the same key, so only the first of ours reports.
+_reported: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
@@ -71,7 +80,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         transfer = vllm_config.kv_transfer_config
         self._settings = read_settings(transfer.kv_connector_extra_config)
         self._engine = describe_engine(vllm_config, kv_cache_config)
-        self._client = ConnectorClient(self._settings)
+        self._client = ConnectorClient(self._settings, logs_node=role == KVConnectorRole.SCHEDULER)
         enclosing = enclosing_transfer_config()
         self._is_standalone = enclosing is None
         # None until the workers' handshake, and for good if their caches are unsupported.
@@ -153,7 +162,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         if not self._handshake.host:
             self._handshake.host = _hosts.this_host()
             if self._engine.may_span_hosts:
-                self._handshake.marker = _hosts.put_marker(self._client)
+                self._handshake.marker = _hosts.put_marker(self._client, self._settings.namespace)
         return self._handshake
 
     def handle_preemptions(self, kv_connector_metadata: ConnectorMetadata) -> None:
@@ -240,6 +249,14 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         if self._scheduler is not None:
             self._scheduler.admit(request, blocks, num_external_tokens)
 
+    def get_external_cache_hit_sources(
+        self, request: Any, num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        tiers = {} if self._scheduler is None else self._scheduler.tiers_of(request)
+        if sum(tiers.values()) != num_external_tokens:
+            tiers = {"memory": num_external_tokens}
+        return {_HIT_SOURCES[tier]: tokens for tier, tokens in tiers.items() if tokens}
+
     def build_connector_meta(self, scheduler_output: Any) -> ConnectorMetadata:
         if self._scheduler is None:
             return ConnectorMetadata()
@@ -258,9 +275,15 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Any, block_ids: BlockIds
     ) -> tuple[bool, dict[str, Any] | None]:
-        saved = None if self._scheduler is None else self._scheduler.finish(request, block_ids)
+        finished = None if self._scheduler is None else self._scheduler.finish(request, block_ids)
+        params: dict[str, Any] = {}
+        if finished is not None and is_handed_off(request):
+            params |= handoff_params(finished.saved_tokens, self._is_standalone)
+        if finished is not None and request not in _reported:
+            _reported.add(request)
+            params[REPORT_KEY] = finished.report
         # A save holds its own references to its blocks, so vLLM can free the request at once.
-        return False, None if saved is None else handoff_params(saved, self._is_standalone)
+        return False, params or None
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler is not None and self._scheduler.has_work
@@ -281,7 +304,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
                 "the enclosing connector passed on another connector's handshake; use vLLM's own "
                 "MultiConnector"
             )
-        _hosts.check_one_store(ranks.values(), self._client)
+        _hosts.check_one_store(ranks.values(), self._client, self._settings.namespace)
         return merge_handshakes(ranks, self._engine.ranks)
 
 

@@ -49,7 +49,14 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def encode(model_name: str, description: Mapping[str, str]) -> bytes:
+def summarize_shape(layout: kv.Layout) -> str:
+    """A short text for `tiffin namespaces`."""
+    layers = len({layer for group in layout.groups for layer in group.name.split()})
+    pages = (f"{group.dtype} {list(group.page_shape)} x {group.shards}" for group in layout.groups)
+    return f"{layers} layers, {' and '.join(dict.fromkeys(pages))}"
+
+
+def encode(model_name: str, shape: str, description: Mapping[str, str]) -> bytes:
     """The value of `DESCRIPTION_KEY`. A long text ends in its digest, so that it still differs."""
     shortened = {
         name: text
@@ -57,7 +64,9 @@ def encode(model_name: str, description: Mapping[str, str]) -> bytes:
         else f"{text[:_MAX_VALUE_CHARACTERS]}... {digest_of(text)}"
         for name, text in description.items()
     }
-    return json.dumps({"model": model_name, "properties": shortened}, sort_keys=True).encode()
+    return json.dumps(
+        {"model": model_name, "shape": shape, "properties": shortened}, sort_keys=True
+    ).encode()
 
 
 def explain_sharing(

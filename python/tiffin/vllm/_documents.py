@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 import tiffin
 from tiffin import kv
 from tiffin._adapter.client import ReconnectingClient
-from tiffin._document_request import DocumentRequest, Report, Span
+from tiffin._document_request import DocumentRequest, Report, Span, parse_document_request
 from tiffin.vllm._engine_info import EngineInfo
 from tiffin.vllm._internals.requests import set_cache_salt
 from tiffin.vllm._lookups import Lookups, RequestState
 from tiffin.vllm._messages import DocumentTransfer, TransferSetup
-from tiffin.vllm._reporter import ReportPublisher, document_request_of
+from tiffin.vllm._reporter import ReportPublisher
 from tiffin.vllm._settings import Settings
 from tiffin.vllm._transfer_params import is_handed_off, is_pulled
 from tiffin.vllm._transfers import Transfer, Transfers
@@ -83,13 +83,23 @@ class Documents:
 
     def on_new_request(self, state: RequestState) -> None:
         request = state.request
-        if (doc_request := document_request_of(request)) is None:
+        try:
+            doc_request = parse_document_request(
+                request.kv_transfer_params, request.num_prompt_tokens
+            )
+        except tiffin.InvalidArgument as error:
+            state.refuse(error)
+            return
+        if doc_request == DocumentRequest():
             return
         report = Report(doc_request.mode, document_tokens=doc_request.covered_by_prefix(0))
         attempt = _Attempt(state, doc_request, report, request.cache_salt, request.cache_salt)
         self._attempts[request.request_id] = attempt
         if doc_request.prefixes is not None:
-            state.prefixes, state.saves = doc_request.prefixes, self._may_store
+            state.prefixes, state.saves = (
+                doc_request.prefixes,
+                self._may_store and not state.must_not_save,
+            )
             # The epoch keeps later requests from hitting a deleted document in vLLM's own cache.
             attempt.exact_salt = f"{attempt.salt or ''}:{doc_request.prefixes.epoch}"
             self._set_salt(state, attempt.exact_salt)
@@ -115,7 +125,7 @@ class Documents:
         attempt = self._attempts[request_id]
         if not attempt.state.loads:
             return 0
-        if not self._advance_search(attempt, namespace):
+        if not self._advance_search(attempt, namespace + attempt.state.salt_suffix):
             return None
         segments = attempt.state.loadable_keys() and attempt.segments
         stop = min(attempt.load_limit, segments[-1].span[1]) if segments else 0
@@ -159,7 +169,9 @@ class Documents:
             self._publisher.publish(doc_request, report)
             return
         transfer = Transfer(state, 0, doc_request.documents[0][1])
-        transfer.on_end = partial(self._after_save, attempt, attempt.segments, namespace)
+        transfer.on_end = partial(
+            self._after_save, attempt, attempt.segments, namespace + state.salt_suffix
+        )
         self._start(transfer, attempt.segments, block_state.get_block_ids(request_id))
 
     def reset_search(self, request_id: str) -> None:
@@ -191,6 +203,8 @@ class Documents:
         if request.mm_features or request.prompt_embeds is not None or request.resumable:
             return "the request has media, prompt embeddings or streaming input"
         if doc_request.store:
+            if state.must_not_save:
+                return state.usage.error or "the request's hints forbid saving"
             return "" if self._may_store else "this engine is a kv_consumer"
         # The decoding engine would treat the stitched KV as exact, and cache it under exact keys.
         if is_handed_off(request):
@@ -279,7 +293,9 @@ class Documents:
             list(table[: math.ceil(stop / size)])
             for table, size in zip(block_ids, self._block_tokens, strict=True)
         ]
-        self._transfers.start_documents(transfer, DocumentTransfer(placed, blocks, start, stop))
+        self._transfers.start_documents(
+            transfer, DocumentTransfer(placed, blocks, start, stop, transfer.state.salt_suffix)
+        )
 
     def _after_load(self, attempt: _Attempt, ok: bool) -> None:
         if not ok:

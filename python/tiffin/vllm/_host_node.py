@@ -81,7 +81,7 @@ def _start(folder: Path, address: str, settings: Settings, deadline: float) -> N
     program = shutil.which("tiffin", path=os.pathsep.join(search_path))
     if program is None:
         raise tiffin.Unavailable("the tiffin command is not on the PATH; put it there")
-    command = [program, "serve", "--socket", address, "--memory", settings.memory]
+    command = [program, "serve", "--socket", address, "--memory", settings.memory or "4GiB"]
     if settings.disk:
         command += [
             "--disk",
@@ -101,4 +101,6 @@ def _start(folder: Path, address: str, settings: Settings, deadline: float) -> N
         if "tiffin: exited" in output:
             raise tiffin.Unavailable(f"this host's node did not start: {' '.join(output.split())}")
         _sleep_or_time_out(deadline)
-    log.info("Tiffin: started a node on %s, which outlives this engine; see %s", address, log_file)
+    log.info(
+        "Tiffin: started a node on %s, which runs until `tiffin stop`; see %s", address, log_file
+    )

@@ -14,29 +14,31 @@ from tiffin._adapter.client import ReconnectingClient
 from tiffin.vllm._log import log
 from tiffin.vllm._messages import HandshakeMetadata
 
-_NAMESPACE = "tiffin-ranks"
+_KEY_PREFIX = "tiffin-rank/"
 
 
 def this_host() -> str:
     return socket.gethostname()
 
 
-def put_marker(client: ReconnectingClient) -> str:
+def put_marker(client: ReconnectingClient, namespace: str) -> str:
     """Returns the marker's key, or an empty string if the node cannot be reached."""
-    key = secrets.token_hex(16)
-    with contextlib.suppress(tiffin.Error), client.store(_NAMESPACE) as store:
+    key = _KEY_PREFIX + secrets.token_hex(16)
+    with contextlib.suppress(tiffin.Error), client.store(namespace) as store:
         store.put(key, b"1", pin=tiffin.Pin.SOFT)
         return key
     return ""
 
 
-def check_one_store(ranks: Iterable[HandshakeMetadata], client: ReconnectingClient) -> None:
+def check_one_store(
+    ranks: Iterable[HandshakeMetadata], client: ReconnectingClient, namespace: str
+) -> None:
     """Raises `InvalidArgument` if a rank provably uses a different store from this process."""
     ranks = list(ranks)
     keys = [rank.marker for rank in ranks if rank.marker]
     found: dict[str, object] = {}
     if keys:
-        with contextlib.suppress(tiffin.Error), client.store(_NAMESPACE) as store:
+        with contextlib.suppress(tiffin.Error), client.store(namespace) as store:
             found = dict(zip(keys, store.exists_many(keys), strict=True))
             store.remove_many(keys)
     if separate := {rank.host for rank in ranks if found.get(rank.marker) is False}:

@@ -236,7 +236,8 @@ class ModelIdentity:
 
     def _put_description(self) -> None:
         def put(namespace: str, description: Mapping[str, str]) -> None:
-            value = _description.encode(self._engine.model_name, description)
+            shape = _description.summarize_shape(self._setup.layout)
+            value = _description.encode(self._engine.model_name, shape, description)
             # The inner `suppress` keeps a full store from counting as a failure of the node.
             with (
                 contextlib.suppress(tiffin.Error),

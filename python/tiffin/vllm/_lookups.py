@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import tiffin
@@ -13,10 +14,14 @@ from tiffin._adapter.client import ReconnectingClient
 from tiffin._document_request import PrefixScope
 from tiffin.vllm._counters import Counters
 from tiffin.vllm._engine_info import EngineInfo
+from tiffin.vllm._hints import Hints
 from tiffin.vllm._identity import ModelIdentity
 from tiffin.vllm._keys import KeyBuilder, RequestKeys
+from tiffin.vllm._log import warn
+from tiffin.vllm._messages import Scope
 from tiffin.vllm._prefill_rate import PrefillRate
 from tiffin.vllm._settings import Settings
+from tiffin.vllm._usage import Usage
 
 # The most requests that may hold a lease while they wait for blocks to load into.
 _MAX_LOOKUPS = 64
@@ -55,13 +60,28 @@ class RequestState:
     is_unconfirmed: bool = False  # The workers have yet to confirm its last step's adapter.
     is_stitched: bool = False  # Its KV may be approximate, and is never saved.
     prefixes: PrefixScope | None = None  # If set, replaces the engine's namespace.
+    salt_suffix: str = ""  # Ends its namespace. It stays if `Documents` changes the request's salt.
+    hints: Hints = field(default_factory=Hints)
+    usage: Usage = field(default_factory=Usage)
 
     def disable_loading(self) -> None:
         """Called after a failed load, since retrying could fail forever."""
         self.loads, self.planned_tokens, self.saved_tokens = False, 0, 0
+        self.usage.on_failed_load()
 
-    def namespace_or(self, shared: str) -> str:
-        return shared if self.prefixes is None else self.prefixes.namespace
+    def refuse(self, error: tiffin.Error) -> None:
+        """The bad parameter may have been meant to keep the request out of the store."""
+        self.saves, self.hints, self.usage.error = False, Hints(), f"nothing is saved: {error}"
+        warn("params", "a request saves nothing: %s", error)
+
+    @property
+    def must_not_save(self) -> bool:
+        """Unlike `skip_save`, this covers documents and their prefixes too."""
+        return bool(self.usage.error) or self.hints.forbids_saving
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.prefixes, self.salt_suffix)
 
     def current_keys(self) -> RequestKeys | None:
         return self.keys.result() if self.keys.done() else None
@@ -76,6 +96,7 @@ class Hit:
     start: int
     stop: int
     lease: kv.LeasedPrefix | None = None  # Dropping it releases the lease without blocking.
+    reason: str = "skipped"  # Why it is no longer. docs/guides/vllm.md lists the reasons.
     pending_stop: int = 0  # If set, a hit up to here is on its way from the object store.
 
 
@@ -139,7 +160,7 @@ class Lookups:
         # An adapter's files may change while its request waits for blocks.
         if lookup.hit.stop > start and state.loadable_keys() is None:
             lookup.hit = Hit(start, start)
-        lookup.offer = Hit(start, max(start, lookup.hit.stop), lookup.hit.lease)
+        lookup.offer = Hit(start, max(start, lookup.hit.stop), lookup.hit.lease, lookup.hit.reason)
         return lookup.offer
 
     def end(self, request_id: str) -> Hit | None:
@@ -173,23 +194,23 @@ class Lookups:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _advance(self, state: RequestState, lookup: _Lookup, namespace: str) -> Hit | None:
-        miss = Hit(lookup.start, lookup.start)
+        miss = partial(Hit, lookup.start, lookup.start)
         if time.monotonic() < lookup.next_poll:
             return None
         if lookup.future is None and self.is_done(state.keys):
             if (keys := state.current_keys()) is None:
-                return miss
+                return miss()
             prompt = keys.prompt(state.request)
             stop = min(len(prompt), state.request.get_max_cache_hit_length())
             stop -= stop % self._alignment
             if stop <= lookup.start:
-                return miss
+                return miss(reason="complete")
             awaits_handoff = time.monotonic() < state.arrived + self._settings.handoff_timeout
             min_tokens = min(stop, state.handoff_tokens) if awaits_handoff else 0
             prefetches = self._may_prefetch(lookup)
             lookup.future = self._lookup_pool.submit(
                 self._lease,
-                state.namespace_or(namespace),
+                state.scope.namespace_or(namespace),
                 prompt,
                 lookup.start,
                 stop,
@@ -211,7 +232,7 @@ class Lookups:
             lookup.future.cancel()
             lookup.future = None
         self._counters.add(lookup_failures=1)
-        return miss
+        return miss(reason="store_failed")
 
     def _may_prefetch(self, lookup: _Lookup) -> bool:
         if lookup.prefetch_deadline < math.inf:
@@ -252,4 +273,6 @@ class Lookups:
             )
             if lease.tokens < min_tokens and not lease.pending_tokens:
                 return None
-            return Hit(start, lease.tokens, lease, lease.pending_tokens)
+            return Hit(
+                start, lease.tokens, lease, lease.miss_reason or "complete", lease.pending_tokens
+            )

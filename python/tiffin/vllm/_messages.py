@@ -92,6 +92,18 @@ class DocumentTransfer:
     blocks: list[list[int]]  # The block table of each KV cache group, from the first token.
     start: int
     stop: int
+    salt_suffix: str = ""  # Ends the documents' namespace, which is the engine's.
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Where a request's blocks are."""
+
+    prefixes: PrefixScope | None = None  # If set, replaces the engine's namespace.
+    salt_suffix: str = ""
+
+    def namespace_or(self, shared: str) -> str:
+        return (shared if self.prefixes is None else self.prefixes.namespace) + self.salt_suffix
 
 
 @dataclass(frozen=True)
@@ -101,7 +113,7 @@ class Load:
     plan: kv.Plan | None
     fails_by_block: bool
     documents: DocumentTransfer | None = None  # Replaces `plan`.
-    prefixes: PrefixScope | None = None  # If set, replaces the engine's namespace.
+    scope: Scope = field(default_factory=Scope)
 
 
 @dataclass
@@ -115,7 +127,7 @@ class ConnectorMetadata:
     save_jobs: list[int] = field(default_factory=list)
     save: kv.Plan | None = None  # The joined plan of `save_jobs`.
     document_saves: dict[int, DocumentTransfer] = field(default_factory=dict)  # By job.
-    scoped_saves: dict[int, tuple[kv.Plan, PrefixScope]] = field(default_factory=dict)  # By job.
+    scoped_saves: dict[int, tuple[kv.Plan, Scope]] = field(default_factory=dict)  # By job.
 
 
 @dataclass

@@ -12,6 +12,8 @@ COUNTERS = {
     "lookups": "Lookups that were answered, or given up.",
     "lookup_failures": "Lookups that failed or were late, and counted as misses.",
     "hit_tokens": "Tokens that were to be loaded from the store.",
+    "saved_prefill_seconds": "Estimated prefill time that loads have saved.",
+    "refused_requests": "Requests that saved nothing, because their parameters were not valid.",
     "loaded_bytes": "Bytes copied from the store, over all ranks.",
     "load_seconds": "Time spent loading, over all ranks.",
     "load_failures": "Loads that a rank could not complete.",

@@ -1,4 +1,4 @@
-"""Parses document requests, and publishes the reports on what they reused."""
+"""Publishes the reports on what document requests have reused."""
 
 import contextlib
 import threading
@@ -17,16 +17,6 @@ from tiffin.vllm._log import warn
 
 # Reports are dropped when this many are queued.
 _MAX_UNPUBLISHED = 1024
-
-
-def document_request_of(request: Any) -> DocumentRequest | None:
-    """Return None for a plain request, and for malformed parameters."""
-    try:
-        doc_request = parse_document_request(request.kv_transfer_params, request.num_prompt_tokens)
-    except tiffin.InvalidArgument as error:
-        warn("params", "a request's document parameters are ignored: %s", error)
-        return None
-    return None if doc_request == DocumentRequest() else doc_request
 
 
 class ReportPublisher:
@@ -51,7 +41,10 @@ class ReportPublisher:
 
     def decline(self, request: Any, reason: str) -> None:
         """Report that this engine runs without the store."""
-        if (doc_request := document_request_of(request)) is not None:
+        with contextlib.suppress(tiffin.InvalidArgument):
+            doc_request = parse_document_request(
+                request.kv_transfer_params, request.num_prompt_tokens
+            )
             fallback = reason if doc_request.store or doc_request.mode != "exact" else None
             self.publish(
                 doc_request, Report("exact", fallback, 0, doc_request.covered_by_prefix(0))

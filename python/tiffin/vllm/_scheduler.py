@@ -15,18 +15,21 @@ prompt is assembled from cached documents: its KV is approximate, and is never s
 """
 
 import contextlib
+import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import tiffin
 from tiffin import kv
 from tiffin._adapter.client import ReconnectingClient
+from tiffin._options import salt_suffix
 from tiffin.vllm._counters import Counters
 from tiffin.vllm._documents import Documents
 from tiffin.vllm._engine_info import EngineInfo
 from tiffin.vllm._events import KvEventPublisher
+from tiffin.vllm._hints import hints_of
 from tiffin.vllm._identity import ModelIdentity
 from tiffin.vllm._internals.block_pool import BlockPool
 from tiffin.vllm._internals.events import KvEventFactory
@@ -37,11 +40,19 @@ from tiffin.vllm._log import warn
 from tiffin.vllm._lookups import Lookups, RequestState, WeightsId
 from tiffin.vllm._messages import ConnectorMetadata, TransferSetup, WorkerMetadata
 from tiffin.vllm._provenance import Provenance
+from tiffin.vllm._retainer import Retainer
+from tiffin.vllm._saved_time import SavedTime
 from tiffin.vllm._settings import Settings
-from tiffin.vllm._transfer_params import is_handed_off, is_pulled, transfer_params_of
+from tiffin.vllm._transfer_params import check_spelling, is_pulled, transfer_params_of
 from tiffin.vllm._transfers import Transfer, Transfers
+from tiffin.vllm._usage import Usage
 
 BlockIds = Sequence[Sequence[int]]  # One block table for each KV cache group.
+
+
+class Finished(NamedTuple):
+    saved_tokens: int  # What a decoding engine will find in the store.
+    report: dict[str, Any]  # For the response.
 
 
 class Scheduler:
@@ -77,6 +88,8 @@ class Scheduler:
         self._lookups = Lookups(engine, setup.layout, identity, settings, client, self.counters)
         self._transfers = Transfers(pool, list(setup.assignments))
         self._documents = Documents(engine, settings, setup, client, self._lookups, self._transfers)
+        self._retainer = Retainer(client, settings.timeout)
+        self._saved_time = SavedTime(self._lookups, client, self.counters)
         self._events: KvEventPublisher | None = None
         if events.is_enabled:
             self._events = KvEventPublisher(
@@ -107,9 +120,19 @@ class Scheduler:
             loads=self._engine.is_consumer and not transfer_params.get("skip_load"),
             saves=self._engine.is_producer and not transfer_params.get("skip_save"),
             handoff_tokens=handoff_tokens if isinstance(handoff_tokens, int) else 0,
+            salt_suffix=salt_suffix(request.cache_salt),
+            usage=Usage(explains=bool(transfer_params.get("tiffin_explain"))),
         )
+        try:
+            check_spelling(transfer_params)
+            state.hints = hints_of(request, self._settings.max_retention)
+            state.saves &= not state.hints.forbids_saving
+        except tiffin.InvalidArgument as error:
+            state.refuse(error)
         self._lookups.start_keys(state)
         self._documents.on_new_request(state)
+        if state.usage.error:
+            self.counters.add(refused_requests=1)
         return state
 
     def may_load(self, request: Any) -> bool:
@@ -145,8 +168,12 @@ class Scheduler:
         if state.is_stitched:
             self._documents.admit(request.request_id, blocks, tokens_to_load)
             self.counters.add(hit_tokens=tokens_to_load)
+            state.usage.on_admitted(tokens_to_load, {}, "stitched")
         if (hit := self._lookups.end(request.request_id)) is None:
             return
+        state.usage.on_admitted(
+            tokens_to_load, {} if hit.lease is None else hit.lease.tiers, hit.reason
+        )
         # Set where later saves start. After a load, that is the load's end. With no load it is
         # token 0, so that hits in vLLM's own prefix cache are saved too if the store lacks them.
         # A step queues a save once it passes `planned_tokens`, and the save starts at
@@ -155,6 +182,10 @@ class Scheduler:
         state.planned_tokens = state.saved_tokens = stop
         if tokens_to_load:
             self._load(Transfer(state, hit.start, stop, is_load=True, lease=hit.lease), blocks)
+
+    def tiers_of(self, request: Any) -> Mapping[str, int]:
+        """The tokens that `admit` has started to load, by tier. Empty if that is unknown."""
+        return self.track(request).usage.tiers
 
     def build_metadata(self, step: Any) -> ConnectorMetadata:
         """Queue this step's saves, and return the loads and saves that the workers should start."""
@@ -189,6 +220,7 @@ class Scheduler:
         self._transfers.send_loads(metadata)
         self._lookups.next_step()
         self._identity.update_store()
+        self._saved_time.report(self._identity.namespace)
         return metadata
 
     def on_worker_output(self, worker_metadata: WorkerMetadata) -> None:
@@ -197,6 +229,10 @@ class Scheduler:
             state = transfer.state
             if not ok and transfer.is_load:
                 state.disable_loading()
+            elif transfer.is_load:
+                self._saved_time.on_load(
+                    transfer.stop - transfer.start, time.monotonic() - transfer.started
+                )
             elif not ok and not transfer.is_snapshot:
                 # The next save covers these blocks again. `planned_tokens` stays as it is, so that
                 # the retry waits for a new block or the request's end, and is not made every step.
@@ -208,11 +244,10 @@ class Scheduler:
             # Publish after a failure too, since some blocks may be stored. The publisher looks each
             # block up, and reports only those that the store has.
             if self._events is not None and (keys := state.current_keys()) is not None:
-                namespace = state.namespace_or(self._identity.namespace)
+                namespace = state.scope.namespace_or(self._identity.namespace)
                 self._events.publish_blocks(namespace, keys.prompt(state.request), transfer)
 
-    def finish(self, request: Any, block_ids: BlockIds) -> int | None:
-        """For a disaggregated prefill, return how many tokens the decoding engine will find."""
+    def finish(self, request: Any, block_ids: BlockIds) -> Finished | None:
         self._confirm_steps()
         self._lookups.end(request.request_id)
         self._lookups.prefill_rate.end(request.request_id)
@@ -227,7 +262,9 @@ class Scheduler:
             self._save(state, stop, block_ids)
         # This releases only the request's leases. Its transfers, such as the save above, go on.
         self._transfers.abandon(request.request_id)
-        return state.saved_tokens if is_handed_off(request) else None
+        self._saved_time.report(self._identity.namespace)
+        retained = self._follow_hints(state)
+        return Finished(state.saved_tokens, state.usage.report(state.saved_tokens, retained))
 
     def reset(self, invalidates: bool) -> None:
         self._identity.on_connector_reset()
@@ -247,9 +284,20 @@ class Scheduler:
         return self._transfers.has_saves
 
     def close(self) -> None:
-        for part in (self._lookups, self._identity, self._events, self._documents):
+        for part in (self._lookups, self._identity, self._events, self._documents, self._retainer):
             if part is not None:
                 part.close()
+
+    def _follow_hints(self, state: RequestState) -> Mapping[str, float]:
+        """Return the retentions that are attempted."""
+        hints = state.hints
+        if not (hints.releases or hints.retentions):
+            return {}
+        keys = None if state.is_stitched else state.current_keys()
+        prompt = None if keys is None else keys.prompt(state.request)
+        namespace = state.scope.namespace_or(self._identity.namespace)
+        self._retainer.submit(hints, namespace, prompt, state.saved_tokens)
+        return {} if prompt is None else hints.retentions
 
     def _before_rpc(self, effect: RpcEffect) -> None:
         self._confirm_steps()
@@ -342,6 +390,7 @@ class Scheduler:
     def _plan_step(self, state: RequestState, step: Any, loads_adapters: bool) -> None:
         request, block_state = state.request, step.kv_connector_block_state
         start, preemptions = request.num_computed_tokens, request.num_preemptions
+        state.usage.on_first_step(start)
         if loads_adapters and request.lora_request is not None:
             state.is_unconfirmed = True
             self._unconfirmed.append((state, start, preemptions))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from tiffin._adapter.settings import (
     ClientSettings,
@@ -12,6 +12,7 @@ from tiffin._adapter.settings import (
     Seconds,
     Size,
     Text,
+    number_parser,
     parse_settings,
 )
 from tiffin.errors import InvalidArgument
@@ -20,7 +21,7 @@ from tiffin.errors import InvalidArgument
 @dataclass(frozen=True)
 class Settings(ClientSettings):
     # These configure the node that the engine starts when it has no address.
-    memory: Size = "4GiB"
+    memory: Size = ""  # 4 GiB by default.
     disk: PathText = ""
     disk_size: Size = ""
 
@@ -33,6 +34,7 @@ class Settings(ClientSettings):
     lookup_timeout: Seconds = 1.0
     handoff_timeout: Seconds = 2.0
     republish_interval: Seconds = 0.0  # How often all KV events are repeated. The default is never.
+    max_retention: Annotated[float, number_parser(float, 1, 365 * 24 * 3600)] = 3600.0
 
     save_generated: Flag = True
     layerwise: Flag = False

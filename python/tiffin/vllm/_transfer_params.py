@@ -1,12 +1,39 @@
 """Reads the `kv_transfer_params` of requests, and builds those of responses."""
 
+import difflib
 from typing import Any
+
+from tiffin.errors import InvalidArgument
+
+REPORT_KEY = "tiffin_cache"  # A proxy passes a prefill's response on, so requests may have it too.
+_OUR_KEYS = (
+    "kv_hints",
+    "skip_load",
+    "skip_save",
+    "tiffin",
+    "tiffin_explain",
+    "tiffin_tokens",
+    REPORT_KEY,
+)
+_MAX_KEYS = 64
+_MAX_COMPARED_CHARACTERS = 32
 
 
 def transfer_params_of(request: Any) -> dict[str, Any]:
     """The value is untrusted, and may have any type."""
     params = request.kv_transfer_params
     return params if isinstance(params, dict) else {}
+
+
+def check_spelling(params: dict[str, Any]) -> None:
+    """Other connectors have keys too, so only one that resembles ours raises `InvalidArgument`."""
+    if len(params) > _MAX_KEYS:
+        raise InvalidArgument(f"kv_transfer_params has {len(params)} keys; give up to {_MAX_KEYS}")
+    for key in params.keys() - _OUR_KEYS:
+        name = str(key)[:_MAX_COMPARED_CHARACTERS]
+        cutoff = 0 if name.lower().startswith(("skip", "tiffin")) else 0.8
+        if near := difflib.get_close_matches(name.lower(), _OUR_KEYS, n=1, cutoff=cutoff):
+            raise InvalidArgument(f"kv_transfer_params has {name!r}; did you mean {near[0]!r}?")
 
 
 def is_handed_off(request: Any) -> bool:

@@ -1,5 +1,6 @@
 """Tracks the loads and saves in flight. Each holds its vLLM blocks until every rank is done."""
 
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,14 @@ import tiffin
 from tiffin import kv
 from tiffin.vllm._internals.block_pool import BlockPool
 from tiffin.vllm._lookups import RequestState
-from tiffin.vllm._messages import ConnectorMetadata, DocumentTransfer, Load, Rank, WorkerMetadata
+from tiffin.vllm._messages import (
+    ConnectorMetadata,
+    DocumentTransfer,
+    Load,
+    Rank,
+    Scope,
+    WorkerMetadata,
+)
 
 
 @dataclass
@@ -17,6 +25,7 @@ class Transfer:
     start: int
     stop: int
     is_load: bool = False
+    started: float = field(default_factory=time.monotonic)
     is_snapshot: bool = False  # A recurrent-state snapshot, which vLLM offers only once.
     lease: kv.LeasedPrefix | None = None
     locations: Any = None  # Those of the lease. KV events need them after it has ended.
@@ -52,8 +61,8 @@ class Transfers:
         """Returns False if the load cannot start. The workers then report it as failed."""
         job = None if plan is None else self._start(transfer, plan)
         request_id = transfer.state.request.request_id
-        plan, prefixes = None if job is None else plan, transfer.state.prefixes
-        self._unsent_loads.append(Load(request_id, job, plan, fails_by_block, prefixes=prefixes))
+        plan, scope = None if job is None else plan, transfer.state.scope
+        self._unsent_loads.append(Load(request_id, job, plan, fails_by_block, scope=scope))
         return job is not None
 
     def start_save(self, transfer: Transfer, plan: kv.Plan) -> bool:
@@ -71,7 +80,9 @@ class Transfers:
         job = self._tracker.start(owner, [], ranks=len(self._rank_indices))
         self._hold(job, transfer, (block for table in documents.blocks for block in table))
         if transfer.is_load:
-            self._unsent_loads.append(Load(owner, job, None, False, documents))
+            self._unsent_loads.append(
+                Load(owner, job, None, False, documents, Scope(salt_suffix=documents.salt_suffix))
+            )
         else:
             self._unsent_documents[job] = documents
             self._saved_blocks += len(transfer.blocks)
@@ -83,8 +94,8 @@ class Transfers:
     def send_saves(self, metadata: ConnectorMetadata) -> None:
         metadata.document_saves, self._unsent_documents = self._unsent_documents, {}
         for job in list(self._unsent_saves):
-            if (prefixes := self._running[job].state.prefixes) is not None:
-                metadata.scoped_saves[job] = self._unsent_saves.pop(job), prefixes
+            if (scope := self._running[job].state.scope) != Scope():
+                metadata.scoped_saves[job] = self._unsent_saves.pop(job), scope
         if self._unsent_saves:
             metadata.save_jobs = list(self._unsent_saves)
             metadata.save = kv.Plan.joined(self._unsent_saves.values())

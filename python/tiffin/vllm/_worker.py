@@ -101,7 +101,7 @@ class Worker:
             # On a GPU, `mark` checks the back end, and the empty save makes the client start
             # registering the node's memory with CUDA before the first request needs it.
             save = partial(_save, empty_plan, pages, after=pages.mark())
-            self._saver.submit(self._run_transfer, "", save, time.monotonic())
+            self._saver.submit(self._run_transfer, self._settings.namespace, save, time.monotonic())
         self._cache, self._documents = cache, None
         self._by_layer = self._settings.layerwise and cache.waits_for_layers
         if self._settings.layerwise and not self._by_layer:
@@ -130,9 +130,8 @@ class Worker:
     def start_loads(self, metadata: ConnectorMetadata) -> None:
         unstarted, self._unstarted = self._unstarted, []
         for spec, load, layers in unstarted:
-            self._loads.append(
-                _RunningLoad(spec, self._submit(self._loaders, metadata, load), layers)
-            )
+            outcome = self._submit(self._loaders, spec.scope.namespace_or(metadata.namespace), load)
+            self._loads.append(_RunningLoad(spec, outcome, layers))
 
     def start_save(self, metadata: ConnectorMetadata) -> None:
         for job, transfer in metadata.document_saves.items():
@@ -143,11 +142,14 @@ class Worker:
             return
         if metadata.save is not None:
             save = _ordered(pages, partial(_save, metadata.save, pages))
-            self._saves.append((metadata.save_jobs, self._submit(self._saver, metadata, save)))
-        # These requests name their own namespace for their blocks, so each is saved separately.
-        for job, (plan, prefixes) in metadata.scoped_saves.items():
-            save = _ordered(pages, partial(_save_in_scope, prefixes, plan, pages))
-            self._saves.append(([job], self._submit(self._saver, metadata, save)))
+            self._saves.append(
+                (metadata.save_jobs, self._submit(self._saver, metadata.namespace, save))
+            )
+        # These requests have their own namespace for their blocks, so each is saved separately.
+        for job, (plan, scope) in metadata.scoped_saves.items():
+            save = _ordered(pages, partial(_save_in_scope, scope.prefixes, plan, pages))
+            namespace = scope.namespace_or(metadata.namespace)
+            self._saves.append(([job], self._submit(self._saver, namespace, save)))
 
     def wait_for_layer(self, name: str) -> None:
         if self._cache is None or self._setup is None:
@@ -192,10 +194,7 @@ class Worker:
             return spec, lambda store: kv.Moved([], 0), None
         if spec.plan is not None:
             layers = kv.LayerProgress() if self._by_layer else None
-            load = _ordered(pages, partial(self._load, spec.plan, pages, layers))
-            if (prefixes := spec.prefixes) is None:
-                return spec, load, layers
-            return spec, lambda store: load(store.namespace(prefixes.namespace)), layers
+            return spec, _ordered(pages, partial(self._load, spec.plan, pages, layers)), layers
         if documents is None or spec.documents is None:
             return spec, _failing("this rank cannot load documents"), None
         return spec, _ordered(pages, partial(documents.load, spec.documents)), None
@@ -210,7 +209,8 @@ class Worker:
             self._ends.append((job, self._rank, not is_saver))
             return
         save = _ordered(self._documents.pages, partial(self._documents.save, transfer))
-        self._saves.append(([job], self._submit(self._saver, metadata, save)))
+        namespace = metadata.namespace + transfer.salt_suffix
+        self._saves.append(([job], self._submit(self._saver, namespace, save)))
 
     def _make_pages(self) -> None:
         if self._cache is not None and self._setup is not None:
@@ -236,9 +236,9 @@ class Worker:
         return moved
 
     def _submit(
-        self, pool: ThreadPoolExecutor, metadata: ConnectorMetadata, transfer: _TransferFn
+        self, pool: ThreadPoolExecutor, namespace: str, transfer: _TransferFn
     ) -> Future[_Outcome]:
-        return pool.submit(self._run_transfer, metadata.namespace, transfer, time.monotonic())
+        return pool.submit(self._run_transfer, namespace, transfer, time.monotonic())
 
     def _run_transfer(self, namespace: str, transfer: _TransferFn, queued: float) -> _Outcome:
         started, moved = time.monotonic(), None
@@ -287,17 +287,17 @@ def _save(plan: kv.Plan, pages: kv.Pages, store: tiffin.Store, after: object) ->
 
 
 def _save_in_scope(
-    prefixes: PrefixScope, plan: kv.Plan, pages: kv.Pages, store: tiffin.Store, after: object
+    prefixes: PrefixScope | None, plan: kv.Plan, pages: kv.Pages, store: tiffin.Store, after: object
 ) -> kv.Moved:
-    """Save into the request's own namespace, which is invalidated when a document is deleted.
+    """The namespace of `prefixes` is invalidated when a document is deleted.
 
     The save is skipped if that has happened since the request was sent. If it happens during the
     save, `saving` invalidates the namespace again, so that no KV of the document remains.
     """
-    with prefixes.saving(store) as may_save:
+    with prefixes.saving(store) if prefixes else contextlib.nullcontext(True) as may_save:
         if not may_save:
             return kv.Moved([], 0)
-        return _save(plan, pages, store.namespace(prefixes.namespace), after)
+        return _save(plan, pages, store, after)
 
 
 def _ordered(

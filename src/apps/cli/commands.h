@@ -3,16 +3,21 @@
 #pragma once
 
 #include <CLI/App.hpp>
+#include <span>
 
 #include "tiffin/result.h"
 
 namespace tiffin::cli {
 
-void add_serve(CLI::App& app, Status& status);
+using Arguments = std::span<char* const>;  // Those of main().
+
+void add_serve(CLI::App& app, Arguments arguments, Status& status);
 void add_stop(CLI::App& app, Status& status);
 void add_doctor(CLI::App& app, Status& status);
 void add_object_commands(CLI::App& app, Status& status);
 void add_namespaces(CLI::App& app, Status& status);
+void add_warm(CLI::App& app, Status& status);
+void add_retention_commands(CLI::App& app, Status& status);
 void add_cluster_commands(CLI::App& app, Status& status);
 void add_check(CLI::App& app, Status& status);
 void add_disk_commands(CLI::App& app, Status& status);

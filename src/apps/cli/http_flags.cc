@@ -85,6 +85,11 @@ Result<std::unique_ptr<http::Server>> HttpFlags::bind(const NetworkOptions& netw
   return http::Server::bind(options);
 }
 
+Status HttpFlags::check_token_differs(const NetworkOptions& network) const {
+  if (!token_file_.empty()) TIFFIN_TRY(read_token(network));
+  return {};
+}
+
 Status HttpFlags::start(http::Server& server, const Node& node,
                         const NodeOptions& node_options) const {
   rag::ServiceOptions options = service_;
@@ -118,10 +123,16 @@ Result<std::string> HttpFlags::read_token(const NetworkOptions& network) const {
   }
   TIFFIN_LET(token,
              token_file_.empty() ? default_http_token() : transport::read_token_file(token_file_));
-  if (token != network.token) return token;
+  std::vector<std::string> others = network.other_tokens;
+  others.push_back(network.token);
+  for (const auto& [name, tenant] : network.tenants.value_or(std::map<std::string, Tenant>())) {
+    std::ranges::copy(tenant.tokens, std::back_inserter(others));
+    std::ranges::copy(tenant.read_tokens, std::back_inserter(others));
+  }
+  if (std::ranges::find(others, token) == others.end()) return token;
   return invalid(
-      "the HTTP token is also the cluster's, so a browser or Prometheus would hold the key to "
-      "all data; give --http-token-file a token of its own");
+      "the HTTP token is also the cluster's or a tenant's, so a browser would hold the key to "
+      "their data; give --http-token-file a token of its own");
 }
 
 }  // namespace tiffin::cli

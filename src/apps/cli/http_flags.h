@@ -18,6 +18,8 @@ class HttpFlags {
 
   // Returns null without --http.
   Result<std::unique_ptr<http::Server>> bind(const NetworkOptions& network) const;
+  // Fails if the HTTP token also opens the store.
+  Status check_token_differs(const NetworkOptions& network) const;
   Status start(http::Server& server, const Node& node, const NodeOptions& node_options) const;
 
   // Returns the page's URL, to print on standard output. The token is in the URL's fragment, which

@@ -18,11 +18,13 @@ int run(int argc, char** argv) {
   app.set_version_flag("--version", "tiffin " TIFFIN_VERSION);
   app.require_subcommand(0, 1);
   tiffin::Status status;
-  tiffin::cli::add_serve(app, status);
+  tiffin::cli::add_serve(app, {argv, static_cast<std::size_t>(argc)}, status);
   tiffin::cli::add_stop(app, status);
   tiffin::cli::add_doctor(app, status);
   tiffin::cli::add_object_commands(app, status);
   tiffin::cli::add_namespaces(app, status);
+  tiffin::cli::add_warm(app, status);
+  tiffin::cli::add_retention_commands(app, status);
   tiffin::cli::add_cluster_commands(app, status);
   tiffin::cli::add_top(app, status);
   tiffin::cli::add_monitor_commands(app, status);

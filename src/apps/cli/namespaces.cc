@@ -25,14 +25,9 @@ struct NamespaceFlags {
 
 struct Description {
   std::string model;
+  std::string shape;
   std::map<std::string, std::string> properties;
 };
-
-// The text is another program's, so it must not reach the terminal as control characters.
-std::string one_line(std::string text) {
-  std::ranges::replace_if(text, [](unsigned char byte) { return byte < ' ' || byte == 0x7f; }, '?');
-  return text;
-}
 
 // Returns nothing if the namespace has no valid description.
 Result<std::optional<Description>> read_description(const Client& client, std::string_view name) {
@@ -45,7 +40,8 @@ Result<std::optional<Description>> read_description(const Client& client, std::s
   if (!json.contains("model") || !json["model"].is_string() || !json.contains("properties") ||
       !json["properties"].is_object())
     return std::optional<Description>();
-  Description description{json["model"], {}};
+  Description description{json["model"], "", {}};
+  if (json.contains("shape") && json["shape"].is_string()) description.shape = json["shape"];
   for (const auto& [property, value] : json["properties"].items()) {
     if (!value.is_string()) return std::optional<Description>();
     description.properties[property] = value;
@@ -53,14 +49,32 @@ Result<std::optional<Description>> read_description(const Client& client, std::s
   return std::optional(std::move(description));
 }
 
+// Tokens weigh a hit by the work that it saves, but only KV has them.
+std::string hit_ratio(const NamespaceInfo& info) {
+  const bool has_tokens = info.hit_tokens + info.missed_tokens != 0;
+  const auto hits = static_cast<double>(has_tokens ? info.hit_tokens : info.hit_keys);
+  return format_percent(
+      hits, hits + static_cast<double>(has_tokens ? info.missed_tokens : info.missed_keys));
+}
+
 Status list_namespaces(const Client& client) {
-  TIFFIN_LET(namespaces, client.namespaces());
-  std::vector<TableRow> rows{{"namespace", "objects", "memory", "disk", "model"}};
+  TIFFIN_LET(namespaces, client.cluster_namespaces());
+  std::vector<TableRow> rows{
+      {"namespace", "objects", "memory", "disk", "quota", "hits", "saved", "model", "shape"}};
   for (const NamespaceInfo& info : namespaces) {
     TIFFIN_LET(description, read_description(client, info.name));
-    rows.push_back({info.name.empty() ? "(unnamed)" : one_line(info.name),
-                    std::to_string(info.objects), format_size(info.memory_bytes),
-                    format_size(info.disk_bytes), description ? one_line(description->model) : ""});
+    rows.push_back(
+        {info.name.empty() ? "(unnamed)" : one_line(info.name), std::to_string(info.objects),
+         format_size(info.memory_bytes), format_size(info.disk_bytes),
+         info.quota_bytes == 0 ? "-"
+                               : fmt::format("{} of {}", format_size(info.quota_used_bytes),
+                                             format_size(info.quota_bytes)),
+         hit_ratio(info),
+         info.saved_microseconds == 0
+             ? "-"
+             : fmt::format("{:.1f} s", static_cast<double>(info.saved_microseconds) / 1e6),
+         description ? one_line(description->model) : "",
+         description ? one_line(description->shape) : ""});
   }
   fmt::print("{}", format_table(rows));
   return {};

@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "apps/cli/user_nodes.h"
-#include "protocol/transport/secret.h"
 #include "tiffin/client.h"
 #include "util/errors.h"
 
@@ -18,7 +17,9 @@ struct NodeFlags {
                     "The node's socket, or tcp://HOST:PORT (default: this user's node)")
         ->type_name("ADDRESS")
         ->envname("TIFFIN_SOCKET");
-    command.add_option("--token-file", token_file, "File with the token of a tcp:// node")
+    command
+        .add_option("--token-file", token_file,
+                    "File with a tenant's token, or that of a tcp:// node")
         ->type_name("FILE")
         ->envname("TIFFIN_TOKEN_FILE");
     command.add_option("--timeout", timeout_seconds, "Timeout of each call, in seconds")
@@ -33,9 +34,9 @@ struct NodeFlags {
     }
     const auto timeout =
         std::chrono::ceil<std::chrono::nanoseconds>(std::chrono::duration<double>(timeout_seconds));
-    TIFFIN_LET(token, token_file ? transport::read_token_file(*token_file) : std::string());
+    if (token_file && token_file->empty()) return invalid("--token-file is empty; give a path");
     TIFFIN_LET(found, find_address());
-    return Client::connect(found, {.timeout = timeout, .token = token});
+    return Client::connect(found, {.timeout = timeout, .token_file = token_file.value_or("")});
   }
 
   std::optional<std::string> address;

@@ -1,4 +1,6 @@
-// Implements `tiffin stats`, `flush`, `ls`, `get`, `put` and `rm`, which act on a running node.
+// Implements `tiffin stats`, `flush`, `ls`, `get`, `put`, `rm` and `forget`, on a running node.
+#include <openssl/crypto.h>
+
 #include <algorithm>
 #include <cstdio>
 #include <functional>
@@ -20,6 +22,7 @@ struct ObjectFlags {
   std::string namespace_name;
   std::string key;
   std::vector<std::string> keys;
+  std::string salt;
   std::string file = "-";
   std::string pin = "none";
   std::size_t limit = 1000;
@@ -54,15 +57,32 @@ Status show_stats(const Client& client, const ObjectFlags& flags) {
   return {};
 }
 
+// The unnamed namespace holds no other, so that a forgotten flag cannot remove everything.
+bool covers_nested(const Client& client) { return !client.namespace_name().empty(); }
+
+void print_where_objects_are(const Client& client, const ObjectFlags& flags) {
+  const Result<std::vector<NamespaceInfo>> namespaces = client.cluster_namespaces();
+  if (!namespaces.ok() || namespaces->empty() || namespaces->front().objects == 0) return;
+  fmt::print(
+      stderr,
+      "tiffin: nothing matches. The largest namespace is '{}'; select one with --namespace{}\n",
+      printable(namespaces->front().name), flags.blocks ? "" : ", and KV with --blocks");
+}
+
 Status list(const Client& client, const ObjectFlags& flags) {
   const KeyKind kind = flags.blocks ? KeyKind::kBlock : KeyKind::kNamed;
-  TIFFIN_LET(objects, client.with_kind(kind).list(flags.key, flags.limit + 1));
+  const Client scoped = client.with_kind(kind);
+  TIFFIN_LET(objects, covers_nested(client) ? scoped.list_nested(flags.key, flags.limit + 1)
+                                            : scoped.list(flags.key, flags.limit + 1));
+  if (objects.empty()) print_where_objects_are(client, flags);
   const bool is_truncated = objects.size() > flags.limit;
   if (is_truncated) objects.pop_back();
-  std::ranges::sort(objects, {}, &ObjectInfo::key);
+  std::ranges::sort(objects, {},
+                    [](const ObjectInfo& object) { return std::tie(object.space, object.key); });
   for (const ObjectInfo& object : objects) {
-    fmt::print("{:>12}  {}  {}\n", object.size, kPinNames[static_cast<std::size_t>(object.pin)],
-               display_key(kind, object.key));
+    const bool is_nested = object.space != client.namespace_name();
+    fmt::print("{:>12}  {}  {}{}\n", object.size, kPinNames[static_cast<std::size_t>(object.pin)],
+               display_key(kind, object.key), is_nested ? "  in " + printable(object.space) : "");
   }
   if (is_truncated) fmt::print(stderr, "tiffin: there are more; raise --limit, or give a prefix\n");
   return {};
@@ -107,25 +127,53 @@ Status put(const Client& client, const ObjectFlags& flags) {
               printable(flags.key));
 }
 
+Result<std::string> parse_block_key(const std::string& digits) {
+  std::string key(digits.size() / 2, '\0');
+  if (::OPENSSL_hexstr2buf_ex(reinterpret_cast<unsigned char*>(key.data()), key.size(), nullptr,
+                              digits.c_str(), '\0') == 1)
+    return key;
+  return invalid("'{}' is not a block's key; give it as `tiffin ls --blocks` prints it",
+                 printable(digits));
+}
+
 Status remove(const Client& client, const ObjectFlags& flags) {
   if (flags.all != flags.keys.empty()) return invalid("give either keys or --all");
   if (flags.all) {
-    TIFFIN_LET(count, client.invalidate());
+    if (flags.blocks) return invalid("--all removes named objects too; leave out --blocks");
+    TIFFIN_LET(count, covers_nested(client) ? client.invalidate_nested() : client.invalidate());
     fmt::print("removed {} objects\n", count);
     return {};
   }
-  const std::vector<std::string_view> keys(flags.keys.begin(), flags.keys.end());
-  TIFFIN_LET(results, client.remove_many(keys, flags.force));
+  std::vector<std::string> parsed;
+  for (const std::string& given : flags.keys) {
+    TIFFIN_LET(key, flags.blocks ? parse_block_key(given) : given);
+    parsed.push_back(key);
+  }
+  const std::vector<std::string_view> keys(parsed.begin(), parsed.end());
+  const KeyKind kind = flags.blocks ? KeyKind::kBlock : KeyKind::kNamed;
+  TIFFIN_LET(results, client.with_kind(kind).remove_many(keys, flags.force));
   std::size_t failures = 0;
   for (std::size_t i = 0; i < keys.size(); ++i) {
     if (results[i].ok() && *results[i]) continue;
     ++failures;
     fmt::print(stderr, "tiffin: {}\n",
-               results[i].ok() ? fmt::format("'{}' is not in the store", printable(keys[i]))
+               results[i].ok() ? fmt::format("'{}' is not in the store", printable(flags.keys[i]))
                                : results[i].error().message);
   }
   if (failures == 0) return {};
   return fail(Code::kUnavailable, "{} of {} keys were not removed", failures, keys.size());
+}
+
+Status forget(const Client& client, const ObjectFlags& flags) {
+  TIFFIN_LET(count, client.forget(flags.salt));
+  fmt::print("removed {} objects\n", count);
+  TIFFIN_LET(nodes, client.nodes_with_offline());
+  for (const NodeInfo& node : nodes) {
+    if (node.health == "offline")
+      fmt::print("{} is offline, and will remove its part before it serves again\n",
+                 printable(node.address));
+  }
+  return {};
 }
 
 Status flush(const Client& client, const ObjectFlags& /*flags*/) { return client.flush(); }
@@ -145,7 +193,7 @@ void add_object_commands(CLI::App& app, Status& status) {
   const auto add = [&](const char* name, const char* help, Action action) -> CLI::App& {
     CLI::App& command = *app.add_subcommand(name, help);
     flags->node.add_to(command);
-    if (action != show_stats && action != flush)
+    if (action != show_stats && action != flush && action != forget)
       command.add_option("--namespace", flags->namespace_name,
                          "Namespace (default: the unnamed one)");
     command.callback([flags, action, &status] { status = connect_and_run(*flags, action); });
@@ -180,8 +228,13 @@ void add_object_commands(CLI::App& app, Status& status) {
   CLI::App& rm = add("rm", "Remove objects", remove);
   rm.add_option("keys", flags->keys);
   rm.add_flag("--force", flags->force, "Remove leased objects too");
+  rm.add_flag("--blocks", flags->blocks, "The keys are those of KV blocks, in hexadecimal");
   rm.add_flag("--all", flags->all,
-              "Remove everything in the namespace, including KV blocks and pinned objects");
+              "Remove everything within the namespace, including KV blocks and pinned objects");
+
+  add("forget", "Remove all KV of a cache salt from every tier and node", forget)
+      .add_option("--salt", flags->salt, "The cache_salt of the requests")
+      ->required();
 }
 
 }  // namespace tiffin::cli

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <fstream>
 #include <map>
 
 #include "apps/cli/suggest.h"
@@ -16,7 +15,6 @@
 namespace tiffin::cli {
 namespace {
 
-constexpr std::size_t kMaxConfigBytes = kMiB;
 constexpr std::string_view kVariablePrefix = "TIFFIN_";
 
 // Maps each long name, without its dashes, to the flag.
@@ -145,7 +143,7 @@ class ConfigFile {
   ConfigFile(std::string path, Flags flags) : path_(std::move(path)), flags_(std::move(flags)) {}
 
   Status read() {
-    TIFFIN_LET(table, parse());
+    TIFFIN_LET(table, read_toml_file(path_, "config", R"(memory = "4GiB")"));
     std::map<std::string, std::string_view> spellings;
     for (const auto& [key, value] : table) {
       const std::string name = as_flag_name(std::string(key));
@@ -167,26 +165,6 @@ class ConfigFile {
   }
 
  private:
-  Result<toml::table> parse() const {
-    std::string text(kMaxConfigBytes + 1, '\0');
-    std::ifstream file(path_);
-    text.resize(static_cast<std::size_t>(file.read(text.data(), std::ssize(text)).gcount()));
-    const std::string shown = printable(path_);
-    if (!file.is_open() || file.bad())
-      return invalid("{}; check the path", errno_error("read the config '" + shown + "'").message);
-    if (text.size() > kMaxConfigBytes)
-      return invalid("'{}' is larger than {}; give a TOML config", shown,
-                     format_size(kMaxConfigBytes));
-    if (text.find('\0') != std::string::npos)
-      return invalid("'{}' is not UTF-8 text; save it as UTF-8", shown);
-    try {
-      return toml::parse(text);
-    } catch (const toml::parse_error& error) {
-      return invalid("{}:{}: {}; write TOML in UTF-8, such as: memory = \"4GiB\"", shown,
-                     error.source().begin.line, printable(error.description()));
-    }
-  }
-
   Status apply(CLI::Option& flag, const toml::node& value) const {
     std::vector<std::string> values;
     if (const auto* const list = value.as_array(); list != nullptr && is_repeated(flag)) {
@@ -252,25 +230,27 @@ class ConfigFile {
   Flags flags_;
 };
 
-Status read_settings(CLI::App& command, std::vector<std::string>& warnings) {
+Status read_settings(CLI::App& command, SettingSources& sources) {
   Flags flags = collect_flags(command);
   std::erase_if(flags, [](const auto& flag) { return !flag.second->get_configurable(); });
   const bool ignores_environment = command.get_option("--ignore-environment")->as<bool>();
-  TIFFIN_LET(config, ignores_environment ? std::string() : read_environment(flags, warnings));
+  TIFFIN_LET(config,
+             ignores_environment ? std::string() : read_environment(flags, sources.warnings));
   if (const auto given = command.get_option("--config")->as<std::string>(); !given.empty())
     config = given;
+  sources.config_path = config;
   return config.empty() ? Status() : ConfigFile(config, flags).read();
 }
 
 }  // namespace
 
-std::shared_ptr<const std::vector<std::string>> add_settings(CLI::App& command) {
-  auto warnings = std::make_shared<std::vector<std::string>>();
+std::shared_ptr<const SettingSources> add_settings(CLI::App& command) {
+  auto sources = std::make_shared<SettingSources>();
   // CLI11 runs callbacks in the order in which their flags were added, after it has split the
   // command line and before it checks dependencies between flags. This callback thus runs first.
-  const auto read = [&command, warnings](const CLI::results_t& /*path*/) {
+  const auto read = [&command, sources](const CLI::results_t& /*path*/) {
     if (!command.parsed() || command.get_help_ptr()->count() > 0) return true;
-    if (const Status status = read_settings(command, *warnings); !status.ok())
+    if (const Status status = read_settings(command, *sources); !status.ok())
       throw SettingError(status.error());
     return true;
   };
@@ -284,15 +264,15 @@ std::shared_ptr<const std::vector<std::string>> add_settings(CLI::App& command) 
   command.footer(
       "Each --some-flag may also be given as TIFFIN_SOME_FLAG, or as some-flag in the config.\n"
       "A flag overrides the variable, and the variable overrides the config.");
-  return warnings;
+  return sources;
 }
 
-std::set<std::string> given_settings(CLI::App& command) {
-  std::set<std::string> names;
+Settings given_settings(CLI::App& command) {
+  Settings settings;
   for (const auto& [name, flag] : collect_flags(command)) {
-    if (flag->get_configurable() && flag->count() > 0) names.insert(name);
+    if (flag->get_configurable() && flag->count() > 0) settings[name] = flag->results();
   }
-  return names;
+  return settings;
 }
 
 void expand_home_in_paths(CLI::App& app) {

@@ -3,8 +3,8 @@
 
 #include <CLI/App.hpp>
 #include <exception>
+#include <map>
 #include <memory>
-#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -21,6 +21,11 @@ struct SettingError : std::exception {
   Error error;
 };
 
+struct SettingSources {
+  std::string config_path;
+  std::vector<std::string> warnings;  // The command logs them once its log is set up.
+};
+
 // Call this before adding the command's flags. Each configurable `--some-flag` can then also be set
 // by the variable TIFFIN_SOME_FLAG or the config key `some-flag`. The flag's type name determines
 // how the value is read:
@@ -28,11 +33,13 @@ struct SettingError : std::exception {
 //   SIZE              validated while the config is read, so that an error has a line number
 //   OCTAL             may be a TOML integer such as 0o660
 //   NAME=...          may be a TOML table
-// Returns a list that parsing fills with warnings. The command logs them once its log is set up.
-std::shared_ptr<const std::vector<std::string>> add_settings(CLI::App& command);
+// Parsing the command fills the result.
+std::shared_ptr<const SettingSources> add_settings(CLI::App& command);
 
-// Returns the long names of the configurable flags that any source has set.
-std::set<std::string> given_settings(CLI::App& command);
+using Settings = std::map<std::string, std::vector<std::string>>;
+
+// Returns the values of the configurable flags that any source has set, by their long names.
+Settings given_settings(CLI::App& command);
 
 // A CLI11 validator for flags whose value must not be empty.
 inline std::string reject_empty(const std::string& value) {

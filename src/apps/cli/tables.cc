@@ -17,6 +17,15 @@ std::string or_dash(const std::string& text) { return text.empty() ? "-" : print
 
 }  // namespace
 
+std::string one_line(std::string text) {
+  std::ranges::replace_if(text, [](unsigned char byte) { return byte < ' ' || byte == 0x7f; }, '?');
+  return text;
+}
+
+std::string format_percent(double part, double whole) {
+  return whole > 0 ? fmt::format("{:.1f}%", 100 * part / whole) : "-";
+}
+
 std::string format_table(std::span<const TableRow> rows) {
   std::vector<std::size_t> widths;
   for (const TableRow& row : rows) {

@@ -1,5 +1,5 @@
-// Includes toml++ with workarounds for two bugs in version 3.3. Both let a config file cause
-// undefined behaviour.
+// Reads TOML files. Includes toml++ with workarounds for two bugs in version 3.3, which let a file
+// cause undefined behaviour.
 #pragma once
 
 #include <toml++/impl/preprocessor.h>
@@ -20,3 +20,13 @@
 #endif
 
 #include <toml++/toml.h>
+
+#include "tiffin/result.h"
+
+namespace tiffin::cli {
+
+// Reads up to 1 MiB. Errors call the file `what`, and show `example` as a valid line.
+Result<toml::table> read_toml_file(const std::string& path, std::string_view what,
+                                   std::string_view example);
+
+}  // namespace tiffin::cli

@@ -36,10 +36,6 @@ Result<StatsSample> take_sample(const Client& client) {
   return StatsSample{std::move(stats), Clock::now()};
 }
 
-std::string format_percent(double part, double whole) {
-  return whole > 0 ? fmt::format("{:.1f}%", 100 * part / whole) : "-";
-}
-
 // Computes how the counters changed between two samples, and since the node started.
 class StatsDelta {
  public:
@@ -146,6 +142,8 @@ Result<std::string> next_frame(const Client& client, const TopFlags& flags, Stat
       printable(flags.node.address.value_or("")), uptime / 3600, uptime / 60 % 60, uptime % 60,
       now["objects"], now["hard_pinned_objects"] + now["soft_pinned_objects"], now["leased_keys"],
       now["clients"], now["waiting_calls"], activity_table(delta), tier_table(now, delta));
+  if (now["missed_tokens"] != 0 && now["hit_tokens"] == 0)
+    frame += "No hits yet. An engine asks only for what its own prefix cache lacks.\n\n";
   // Reserve four more lines: two table headers, a blank line and the cursor's line.
   const std::size_t used_lines = static_cast<std::size_t>(std::ranges::count(frame, '\n')) + 4;
   const std::size_t free_lines = std::max(height, used_lines + 2) - used_lines;

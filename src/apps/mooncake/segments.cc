@@ -78,7 +78,7 @@ Result<bool> try_invalidate_offline_disks(membership::MembershipStore& membershi
                                           const std::string& namespace_name, bool removes_all) {
   TIFFIN_LET(snapshot, membership.read());
   for (auto [name, record] : snapshot.node_records) {
-    if (!is_offline_disk(snapshot, name) || !record.add_invalidation(namespace_name, removes_all))
+    if (!is_offline_disk(snapshot, name) || !record.add_invalidation({namespace_name}, removes_all))
       continue;
     record.edit_stamp = record.edit_stamp.next();
     TIFFIN_LET(updated, membership.update_record(name, record, false));

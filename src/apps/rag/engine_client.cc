@@ -1,5 +1,6 @@
 #include "apps/rag/engine_client.h"
 
+#include <fstream>
 #include <nlohmann/json.hpp>
 
 namespace tiffin::rag {
@@ -8,6 +9,7 @@ namespace {
 using http::Json;
 
 constexpr std::chrono::seconds kQuickCallTimeout{30};
+constexpr std::chrono::seconds kMaxEngineTimeout{86'400};
 constexpr std::size_t kMaxQuotedBytes = 500;
 constexpr std::string_view kCompletionsPath = "/v1/completions";
 
@@ -91,8 +93,26 @@ http::Outcome<std::string> Completion::next_data() {
   }
 }
 
+Result<EngineClient> EngineClient::create(const EngineOptions& options) {
+  if (options.timeout.count() < 1 || options.timeout > kMaxEngineTimeout) {
+    return invalid("--engine-timeout is {}; give 1 to {} seconds", options.timeout.count(),
+                   kMaxEngineTimeout.count());
+  }
+  if (options.url.empty()) return EngineClient(std::nullopt, {}, options.timeout);
+  TIFFIN_LET(upstream, http::Upstream::create("the engine", options.url, options.key,
+                                              options.allows_plaintext));
+  if (!options.ca_file.empty() && !std::ifstream(options.ca_file)) {
+    return invalid("cannot read '{}'; give --engine-ca a PEM file", printable(options.ca_file));
+  }
+  upstream.ca_file = options.ca_file;
+  // Users often give the URL with /v1, as for OpenAI's clients, but /tokenize is not under it.
+  constexpr std::string_view kVersion = "/v1";
+  if (upstream.url.ends_with(kVersion)) upstream.url.resize(upstream.url.size() - kVersion.size());
+  return EngineClient(std::move(upstream), options.model, options.timeout);
+}
+
 http::Outcome<ModelCard> EngineClient::model_card(const http::Caller& caller) const try {
-  TIFFIN_LET(models, call("/v1/models", {}, caller));
+  TIFFIN_LET(models, call("/v1/models", {}, caller, kQuickCallTimeout));
   for (const Json& model : models.at("data")) {
     const ModelCard card{model.at("id"), field_or(model, "root", std::string()),
                          field_or(model, "owned_by", std::string())};
@@ -106,7 +126,7 @@ http::Outcome<ModelCard> EngineClient::model_card(const http::Caller& caller) co
 
 http::Outcome<Tokenized> EngineClient::tokenize(const Json& request,
                                                 const http::Caller& caller) const try {
-  TIFFIN_LET(answer, call("/tokenize", http::dump_json(request), caller));
+  TIFFIN_LET(answer, call("/tokenize", http::dump_json(request), caller, kQuickCallTimeout));
   Tokenized tokenized{answer.at("tokens"),
                       field_or(answer, "token_strs", std::vector<std::string>()),
                       answer.at("max_model_len")};
@@ -124,6 +144,16 @@ http::Outcome<std::unique_ptr<Completion>> EngineClient::complete(
   return std::make_unique<Completion>(std::move(response));
 }
 
+http::Outcome<Json> EngineClient::prefill(Json request, const http::Caller& caller) const {
+  for (const char* const name :
+       {"stream", "stream_options", "max_completion_tokens", "min_tokens", "n"})
+    request.erase(name);
+  request["max_tokens"] = 1;
+  const std::string_view path =
+      request.contains("messages") ? "/v1/chat/completions" : kCompletionsPath;
+  return call(path, http::dump_json(request), caller, timeout_);
+}
+
 http::Outcome<std::unique_ptr<http::UpstreamCall>> EngineClient::send(
     std::string_view path, const std::string& body, std::chrono::seconds timeout,
     const http::Caller& caller) const {
@@ -135,8 +165,9 @@ http::Outcome<std::unique_ptr<http::UpstreamCall>> EngineClient::send(
 }
 
 http::Outcome<Json> EngineClient::call(std::string_view path, const std::string& body,
-                                       const http::Caller& caller) const {
-  TIFFIN_LET(response, send(path, body, std::min(timeout_, kQuickCallTimeout), caller));
+                                       const http::Caller& caller,
+                                       std::chrono::seconds timeout) const {
+  TIFFIN_LET(response, send(path, body, std::min(timeout_, timeout), caller));
   TIFFIN_LET(answer, response->read_all());
   if (response->status() != http::kOk) return engine_error(path, response->status(), answer);
   return Json::parse(answer, nullptr, false);

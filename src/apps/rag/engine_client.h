@@ -12,6 +12,15 @@ namespace tiffin::rag {
 
 using Tokens = std::vector<std::uint32_t>;
 
+struct EngineOptions {
+  std::string url;  // If empty, documents can be read and deleted, but not added or asked about.
+  std::string key;
+  std::string model;                  // If empty, the first that the engine lists.
+  std::chrono::seconds timeout{300};  // The longest wait for data from the engine.
+  std::string ca_file;                // If empty, the system's CAs are trusted.
+  bool allows_plaintext = false;      // Allows http:// beyond loopback.
+};
+
 struct ModelCard {
   std::string name;
   std::string root;  // The path or hub name of the model's weights.
@@ -49,6 +58,7 @@ class Completion {
 // Thread-safe. A request that the engine rejects as invalid fails with status 400.
 class EngineClient {
  public:
+  static Result<EngineClient> create(const EngineOptions& options);
   // An empty `model` selects the first one that the engine lists.
   EngineClient(std::optional<http::Upstream> upstream, std::string model,
                std::chrono::seconds timeout)
@@ -60,6 +70,8 @@ class EngineClient {
   http::Outcome<Tokenized> tokenize(const http::Json& request, const http::Caller& caller) const;
   http::Outcome<std::unique_ptr<Completion>> complete(http::Json request,
                                                       const http::Caller& caller) const;
+  // Runs a completion or chat request for one token, and returns the whole response.
+  http::Outcome<http::Json> prefill(http::Json request, const http::Caller& caller) const;
 
  private:
   http::Outcome<std::unique_ptr<http::UpstreamCall>> send(std::string_view path,
@@ -67,7 +79,7 @@ class EngineClient {
                                                           std::chrono::seconds timeout,
                                                           const http::Caller& caller) const;
   http::Outcome<http::Json> call(std::string_view path, const std::string& body,
-                                 const http::Caller& caller) const;
+                                 const http::Caller& caller, std::chrono::seconds timeout) const;
 
   std::optional<http::Upstream> upstream_;
   std::string model_;

@@ -1,7 +1,5 @@
 #include "apps/rag/service.h"
 
-#include <fstream>
-
 #include "apps/rag/admission_limiter.h"
 #include "apps/rag/assets.h"
 #include "apps/rag/deletion.h"
@@ -15,8 +13,6 @@ namespace {
 using http::Json;
 using http::Request;
 using Reply = http::Outcome<http::Response>;
-
-constexpr std::chrono::seconds kMaxEngineTimeout{86'400};
 
 // Returns the next server-sent event, and whether it is the last.
 std::pair<std::string, bool> next_event(Inference& inference) {
@@ -171,28 +167,10 @@ class Service {
   bool has_disk_;
 };
 
-Result<EngineClient> make_engine(const EngineOptions& options) {
-  if (options.timeout.count() < 1 || options.timeout > kMaxEngineTimeout) {
-    return invalid("--engine-timeout is {}; give 1 to {} seconds", options.timeout.count(),
-                   kMaxEngineTimeout.count());
-  }
-  if (options.url.empty()) return EngineClient(std::nullopt, {}, options.timeout);
-  TIFFIN_LET(upstream, http::Upstream::create("the engine", options.url, options.key,
-                                              options.allows_plaintext));
-  if (!options.ca_file.empty() && !std::ifstream(options.ca_file)) {
-    return invalid("cannot read '{}'; give --engine-ca a PEM file", printable(options.ca_file));
-  }
-  upstream.ca_file = options.ca_file;
-  // Users often give the URL with /v1, as for OpenAI's clients, but /tokenize is not under it.
-  constexpr std::string_view kVersion = "/v1";
-  if (upstream.url.ends_with(kVersion)) upstream.url.resize(upstream.url.size() - kVersion.size());
-  return EngineClient(std::move(upstream), options.model, options.timeout);
-}
-
 }  // namespace
 
 Result<std::vector<http::Route>> open_service(const Client& store, const ServiceOptions& options) {
-  TIFFIN_LET(engine, make_engine(options.engine));
+  TIFFIN_LET(engine, EngineClient::create(options.engine));
   TIFFIN_LET(records, store.in_namespace(options.records_namespace));
   const auto service = std::make_shared<Service>(records, std::move(engine), options);
   TIFFIN_TRY(service->load());

@@ -1,20 +1,10 @@
 // The document service, as routes for the node's HTTP server. See docs/guides/service.md.
 #pragma once
 
-#include <chrono>
-
+#include "apps/rag/engine_client.h"
 #include "apps/rag/record_store.h"
 
 namespace tiffin::rag {
-
-struct EngineOptions {
-  std::string url;  // If empty, documents can be read and deleted, but not added or asked about.
-  std::string key;
-  std::string model;                  // If empty, the first that the engine lists.
-  std::chrono::seconds timeout{300};  // The longest wait for data from the engine.
-  std::string ca_file;                // If empty, the system's CAs are trusted.
-  bool allows_plaintext = false;      // Allows http:// beyond loopback.
-};
 
 struct ServiceOptions {
   EngineOptions engine;

@@ -62,7 +62,7 @@ StoredPrefix Offloader::longest_hit(
   const std::uint64_t start = kv::align_down(hashes.layout(), local);
   shm::ReadCounters counts;
   presence.count({start, stop}, std::max(start, end), std::max(start, end), counts);
-  call->session().count_reads(counts);
+  call->count_reads(counts);
   return {end, presence.locations(end), presence.object_store_ids({0, end})};
 }
 

@@ -54,10 +54,25 @@ struct ReadTotals {
   const ReadAmount& operator[](LookupResult result) const {
     return by_result[static_cast<std::size_t>(result)];
   }
+  ReadTotals& operator+=(const ReadTotals& other) {
+    for (std::size_t i = 0; i < kLookupResults; ++i) by_result[i] += other.by_result[i];
+    return *this;
+  }
   ReadAmount hits() const;
   ReadAmount misses() const;
 
   std::array<ReadAmount, kLookupResults> by_result{};
+};
+
+struct NamespaceCounts {
+  NamespaceCounts& operator+=(const NamespaceCounts& other) {
+    reads += other.reads;
+    saved_microseconds = saturating_add(saved_microseconds, other.saved_microseconds);
+    return *this;
+  }
+
+  ReadTotals reads;
+  std::uint64_t saved_microseconds = 0;
 };
 
 // Accumulates one call's reads. It initializes only the results that occur, because clearing all of
@@ -178,6 +193,8 @@ struct Counts {
   std::array<CallCounts, kOperations> calls{};
 };
 
-using CountWords = std::array<std::uint64_t, sizeof(Counts) / sizeof(std::uint64_t)>;
+template <class T>
+using WordsOf = std::array<std::uint64_t, sizeof(T) / sizeof(std::uint64_t)>;
+using CountWords = WordsOf<Counts>;
 
 }  // namespace tiffin::shm

@@ -74,6 +74,8 @@ struct Header {
   // How long a lookup protects its keys from eviction and removal (--lookup-lease-ms). If it is not
   // 0, clients log every hit at once with its time, and the node starts the protection from that.
   Shared<std::int64_t> lookup_lease_ms;
+  // Changes with the node's token. A client then asks for the secret with a wire::GetSecret.
+  Shared<std::uint64_t> secret_epoch;
   alignas(64) Shared<std::uint32_t> bucket_count;
   // The number of the latest commit group: the keys of one atomic commit. A reader looks up a batch
   // one key at a time, so it could miss one key of a group just before the commit and find another

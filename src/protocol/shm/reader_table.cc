@@ -1,7 +1,8 @@
 #include "protocol/shm/reader_table.h"
 
 #include <algorithm>
-#include <cstddef>
+#include <optional>
+#include <string>
 
 namespace tiffin::shm {
 namespace {
@@ -11,6 +12,21 @@ constexpr std::uint64_t kMaxDelta = std::uint64_t{1} << 58U;
 
 void increment_shared(std::uint64_t& counter, std::uint64_t amount) {
   if (amount != 0) std::atomic_ref(counter).fetch_add(amount, std::memory_order_relaxed);
+}
+
+// Returns nothing if no counter has changed. A counter that has decreased or jumped indicates a
+// stray write, so such a sample is ignored too.
+template <class T>
+std::optional<T> take_increase(T& shared, WordsOf<T>& last_seen) {
+  auto* const words = reinterpret_cast<std::uint64_t*>(&shared);
+  WordsOf<T> deltas;
+  for (std::size_t i = 0; i < deltas.size(); ++i) {
+    const std::uint64_t seen = std::atomic_ref(words[i]).load(std::memory_order_relaxed);
+    deltas[i] = seen - std::exchange(last_seen[i], seen);
+  }
+  const std::uint64_t largest = std::ranges::max(deltas);
+  if (largest == 0 || largest > kMaxDelta) return std::nullopt;
+  return std::bit_cast<T>(deltas);
 }
 
 }  // namespace
@@ -51,13 +67,31 @@ void ReaderTable::write_hit(std::uint64_t position, Slot slot, std::uint32_t has
   if ((position + 1) % (kRingSize / 4) == 0) event_fd_.notify();
 }
 
-void ReaderTable::count(const ReadCounters& reads) {
+ReaderTable::NamespaceRow* ReaderTable::row_for(std::string_view ns) {
+  for (NamespaceRow& row : shared_->namespaces) {
+    if (row.is_named.load(std::memory_order_acquire) != 0 &&
+        std::string_view(row.name.data(), row.name_size) == ns)
+      return &row;
+  }
+  if (shared_->claimed_rows.load(std::memory_order_relaxed) >= kNamespaceRows) return nullptr;
+  const std::uint32_t number = shared_->claimed_rows++;
+  if (number >= kNamespaceRows) return nullptr;
+  NamespaceRow& row = shared_->namespaces[number];
+  row.name_size = static_cast<std::uint8_t>(ns.copy(row.name.data(), row.name.size()));
+  row.is_named.store(1, std::memory_order_release);
+  return &row;
+}
+
+bool ReaderTable::count(std::string_view ns, const ReadCounters& reads) {
+  NamespaceRow* const row = row_for(ns);
+  if (row == nullptr) return false;
   reads.for_each([&](LookupResult result, const ReadAmount& amount) {
-    ReadAmount& total = shared_->counts.reads[result];
+    ReadAmount& total = row->counts.reads[result];
     increment_shared(total.keys, amount.keys);
     increment_shared(total.bytes, amount.bytes);
     increment_shared(total.tokens, amount.tokens);
   });
+  return true;
 }
 
 void ReaderTable::count(const FinishedCall& call) { shared_->counts.add(call, increment_shared); }
@@ -91,17 +125,19 @@ bool ReaderTable::drain_hits(const std::function<void(Slot, std::uint32_t, Time)
   return left == 0;
 }
 
-// A counter that has decreased or jumped indicates a stray write, so the whole sample is ignored.
-Counts ReaderTable::collect_counts() {
-  auto* const words = mapping_.at<std::uint64_t>(offsetof(Layout, counts));
-  CountWords deltas;
-  for (std::size_t i = 0; i < deltas.size(); ++i) {
-    const std::uint64_t seen = std::atomic_ref(words[i]).load(std::memory_order_relaxed);
-    deltas[i] = seen - std::exchange(last_seen_[i], seen);
+Counts ReaderTable::take_counts() {
+  return take_increase(shared_->counts, last_seen_).value_or(Counts());
+}
+
+void ReaderTable::take_namespace_counts(
+    const std::function<void(std::string_view, const NamespaceCounts&)>& visit) {
+  for (std::size_t i = 0; i < kNamespaceRows; ++i) {
+    NamespaceRow& row = shared_->namespaces[i];
+    if (row.is_named.load(std::memory_order_acquire) == 0) continue;
+    // The name is copied, because the client could change it.
+    if (const auto increase = take_increase(row.counts, last_seen_rows_[i]))
+      visit(std::string(row.name.data(), row.name_size), *increase);
   }
-  if (std::ranges::max(deltas) <= kMaxDelta)
-    std::ranges::transform(collected_, deltas, collected_.begin(), saturating_add);
-  return std::bit_cast<Counts>(collected_);
 }
 
 }  // namespace tiffin::shm

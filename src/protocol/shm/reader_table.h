@@ -12,6 +12,7 @@
 
 #include "protocol/shm/counts.h"
 #include "protocol/shm/layout.h"
+#include "tiffin/types.h"
 #include "util/clock.h"
 
 namespace tiffin::shm {
@@ -33,7 +34,8 @@ class ReaderTable {
   // The two steps of report_hit(). The node may drain the ring between them.
   std::uint64_t reserve_hit() { return shared_->ring_end.fetch_add(1, std::memory_order_relaxed); }
   void write_hit(std::uint64_t position, Slot slot, std::uint32_t hash, Time when);
-  void count(const ReadCounters& reads);
+  // Returns false, and counts nothing, if the table has no row left for the namespace.
+  bool count(std::string_view ns, const ReadCounters& reads);
   void count(const FinishedCall& call);
   // Counts a fast read. Returns how many reads its duration stands for, or 0 if it is not sampled.
   std::uint64_t count_fast_read(Operation operation) {
@@ -51,8 +53,10 @@ class ReaderTable {
   // Reports the oldest hits, up to `limit` of them. Returns whether those were all.
   bool drain_hits(const std::function<void(Slot, std::uint32_t hash, Time when)>& on_hit,
                   std::uint64_t limit = kRingSize);
-  // The returned counts never decrease, whatever the client writes.
-  Counts collect_counts();
+  // These report what has been counted since their last calls, and ignore a stray write.
+  Counts take_counts();
+  void take_namespace_counts(
+      const std::function<void(std::string_view ns, const NamespaceCounts&)>& visit);
   void reject() { shared_->is_rejected = 1; }
   const EventFd& event_fd() const { return event_fd_; }
 
@@ -62,14 +66,28 @@ class ReaderTable {
   static constexpr std::uint64_t kRingSize = 16384;
   static constexpr std::uint16_t kNotifyOnRelease = 0x8000;
 
+  static constexpr std::size_t kNamespaceRows = 8;
+
+  // A row belongs to its namespace for good. Two threads may each claim one for the same name.
+  struct NamespaceRow {
+    std::atomic<std::uint32_t> is_named;  // Set once the next two fields are.
+    std::uint8_t name_size;
+    std::array<char, kMaxNamespaceBytes> name;
+    NamespaceCounts counts;  // Each word is accessed atomically.
+  };
+
   struct Layout {
     std::atomic<std::uint32_t> is_rejected;
     alignas(64) std::atomic<std::uint64_t> ring_end;
     Counts counts;  // Each word is accessed atomically.
+    std::atomic<std::uint32_t> claimed_rows;
+    std::array<NamespaceRow, kNamespaceRows> namespaces;
     // The node zeroes what it has drained. No hit is 0, since no object has kNoSlot.
     alignas(64) std::array<std::atomic<std::uint64_t>, kRingSize> ring;
     std::array<std::atomic<Time::rep>, kRingSize> ring_times;
   };
+
+  NamespaceRow* row_for(std::string_view ns);
 
   Mapping mapping_;
   EventFd event_fd_;
@@ -78,7 +96,7 @@ class ReaderTable {
   std::uint64_t drained_ = 0;
   std::vector<std::uint64_t> unwritten_;  // Reserved positions below `drained_`; at most kRingSize.
   CountWords last_seen_{};
-  CountWords collected_{};
+  std::array<WordsOf<NamespaceCounts>, kNamespaceRows> last_seen_rows_{};
 };
 
 }  // namespace tiffin::shm

@@ -20,6 +20,16 @@ Result<Message> next_request(Connection& connection) {
 
 }  // namespace
 
+void Acceptor::set_keyring(std::shared_ptr<const Keyring> keyring) {
+  const std::scoped_lock lock(mutex_);
+  keyring_ = std::move(keyring);
+}
+
+std::shared_ptr<const Keyring> Acceptor::keyring() {
+  const std::scoped_lock lock(mutex_);
+  return keyring_;
+}
+
 Status Acceptor::start(Handlers handlers) {
   handlers_ = std::move(handlers);
   TIFFIN_TRY(listener_->listen());
@@ -70,20 +80,22 @@ void Acceptor::start_serving(ServerSocket::Accepted accepted) {
 
 void Acceptor::authenticate_and_serve(Inbound inbound, Connection& connection) {
   connection.set_timeouts({.deadline = Clock::now() + kHandshakeTimeout});
-  const Result<bool> for_session = server_handshake(connection, options_);
+  const Result<bool> for_session = server_handshake(connection, options_, *keyring());
   {
     const std::scoped_lock lock(mutex_);
     --unauthenticated_;
     if (!for_session.ok()) return log_rejection(connection, for_session.error());
     if (*for_session) *inbound = nullptr;
   }
-  if (*for_session) return handlers_.on_session(std::move(connection).into_stream());
-  serve(connection);
+  if (!*for_session) return serve(connection);
+  const Caller caller = connection.caller();
+  handlers_.on_session(std::move(connection).into_stream(), caller);
 }
 
-void Acceptor::serve(Connection& connection) const {
+void Acceptor::serve(Connection& connection) {
   Result<Message> message = choose_transport(connection);
-  for (; message.ok(); message = next_request(connection)) {
+  for (; message.ok() && keyring()->still_accepts(connection.caller());
+       message = next_request(connection)) {
     Status served;
     run_on_fiber([&] { served = handlers_.on_request(connection, *message); });
     if (!served.ok()) {

@@ -17,7 +17,7 @@ class Acceptor {
   static constexpr std::size_t kMaxUnauthenticated = 256;
 
   struct Handlers {
-    std::function<void(wire::Stream)> on_session;
+    std::function<void(wire::Stream, const Caller&)> on_session;
     // Sends the reply itself, or returns an error to be sent instead. A connection that is broken
     // afterwards is closed.
     std::function<Status(Connection&, const Message&)> on_request;
@@ -31,6 +31,9 @@ class Acceptor {
   Acceptor& operator=(const Acceptor&) = delete;
   ~Acceptor() { stop(); }
 
+  // Until the first call, any caller is accepted. A connection whose token is no longer accepted is
+  // closed at its next request.
+  void set_keyring(std::shared_ptr<const Keyring> keyring);
   Status start(Handlers handlers);
   // Closes every connection, and waits for the handlers.
   void stop();
@@ -41,7 +44,8 @@ class Acceptor {
 
   void start_serving(ServerSocket::Accepted accepted);
   void authenticate_and_serve(Inbound inbound, Connection& connection);
-  void serve(Connection& connection) const;
+  std::shared_ptr<const Keyring> keyring();
+  void serve(Connection& connection);
   // Negotiates UCX if the caller asks for it, and returns the caller's first request.
   Result<Message> choose_transport(Connection& connection) const;
   void count_transport(const Connection& connection, const Status& uses_ucx) const;
@@ -52,6 +56,7 @@ class Acceptor {
   Handlers handlers_;
   Thread thread_;
   std::mutex mutex_;  // Guards all below.
+  std::shared_ptr<const Keyring> keyring_ = std::make_shared<Keyring>();
   std::list<Socket*> inbound_;
   ConditionVariable all_closed_;
   std::size_t unauthenticated_ = 0;

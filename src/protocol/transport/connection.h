@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include "protocol/transport/keyring.h"
 #include "protocol/transport/messages.h"
 #include "protocol/transport/network.h"
 #include "protocol/transport/payload_transport.h"
@@ -57,6 +58,9 @@ class Connection {
   bool is_broken() const { return broken_; }
   bool is_encrypted() const { return cipher_ != nullptr; }
   Error mark_broken(Error error);
+  // Set by the handshake, at the end that has accepted the connection.
+  const Caller& caller() const { return caller_; }
+  void set_caller(Caller caller) { caller_ = std::move(caller); }
 
   // Also restarts the idle timeout.
   void set_timeouts(Timeouts timeouts);
@@ -122,6 +126,7 @@ class Connection {
 
   std::unique_ptr<Socket> socket_;
   std::string peer_;
+  Caller caller_;
   std::unique_ptr<Tls> cipher_;
   std::unique_ptr<PayloadTransport> transport_;
   Timeouts timeouts_;

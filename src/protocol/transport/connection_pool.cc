@@ -33,6 +33,7 @@ bool is_reusable(const Connection& connection) {
 
 Status ConnectionPool::with_connection(const std::string& address, const Timeouts& timeouts,
                                        const std::function<Status(Connection&)>& exchange) {
+  const std::uint64_t secret_changes = secret_changes_;
   std::unique_ptr<Connection> connection = acquire_idle(address);
   if (!connection) {
     TIFFIN_LET(opened, dial(address, timeouts, false));
@@ -42,7 +43,7 @@ Status ConnectionPool::with_connection(const std::string& address, const Timeout
   const Status outcome = exchange(*connection);
   if (!connection->is_broken()) {
     connection->set_timeouts({});
-    record_health(address, Health::kHealthy, std::move(connection));
+    record_health(address, Health::kHealthy, std::move(connection), secret_changes);
   } else if (!outcome.ok() && outcome.error().code != Code::kCancelled) {
     record_health(address, Health::kUnresponsive);
   }
@@ -82,7 +83,7 @@ Result<std::unique_ptr<Connection>> ConnectionPool::dial(const std::string& addr
 }
 
 Status ConnectionPool::open(Connection& connection, bool for_session) {
-  TIFFIN_LET(offers_ucx, client_handshake(connection, options_, for_session));
+  TIFFIN_LET(offers_ucx, client_handshake(connection, options(), for_session));
   if (for_session || !options_.ucx) return {};
   Status uses_ucx = offers_ucx ? try_ucx(connection)
                                : invalid("that node does not offer UCX; give it --transport ucx");
@@ -114,6 +115,16 @@ Status ConnectionPool::try_ucx(Connection& connection) {
   return requested;
 }
 
+ConnectionOptions ConnectionPool::options() {
+  const std::scoped_lock lock(mutex_);
+  return options_;
+}
+
+void ConnectionPool::set_secret(const std::string& secret) {
+  const std::scoped_lock lock(mutex_);
+  if (std::exchange(options_.secret, secret) != secret) ++secret_changes_;
+}
+
 Health ConnectionPool::health(const std::string& address) {
   const std::scoped_lock lock(mutex_);
   const auto peer = peers_.find(address);
@@ -129,13 +140,15 @@ std::unique_ptr<Connection> ConnectionPool::acquire_idle(const std::string& addr
     IdleConnection last = std::move(idle.back());
     idle.pop_back();
     lock.unlock();
-    if (Clock::now() - last.since < kMaxPoolIdleTime && is_reusable(*last.connection))
+    if (Clock::now() - last.since < kMaxPoolIdleTime && last.secret_changes == secret_changes_ &&
+        is_reusable(*last.connection))
       return std::move(last.connection);
   }
 }
 
 void ConnectionPool::record_health(const std::string& address, Health health,
-                                   std::unique_ptr<Connection> to_reuse) {
+                                   std::unique_ptr<Connection> to_reuse,
+                                   std::uint64_t secret_changes) {
   std::vector<IdleConnection> closing;  // Declared first, so that they close outside the lock.
   const Time now = Clock::now();
   const std::scoped_lock lock(mutex_);
@@ -145,7 +158,7 @@ void ConnectionPool::record_health(const std::string& address, Health health,
   // After a network partition, each idle connection would otherwise time out in turn.
   if (health != Health::kHealthy) closing.swap(peer.idle);
   if (to_reuse && peer.idle.size() < kMaxIdleConnections)
-    peer.idle.push_back({std::move(to_reuse), now});
+    peer.idle.push_back({std::move(to_reuse), now, secret_changes});
   if (now - last_pruned_ < kMaxPoolIdleTime) return;
   last_pruned_ = now;
   for (auto& [name, other] : peers_) {

@@ -29,6 +29,10 @@ class ConnectionPool {
   Result<std::unique_ptr<Connection>> dial(const std::string& address, const Timeouts& timeouts,
                                            bool for_session);
 
+  ConnectionOptions options();
+  // Later requests present this secret. Connections that were opened with another are not reused.
+  void set_secret(const std::string& secret);
+
   // A failure is reported for a few seconds, or until a request succeeds.
   Health health(const std::string& address);
 
@@ -36,6 +40,7 @@ class ConnectionPool {
   struct IdleConnection {
     std::unique_ptr<Connection> connection;
     Time since;
+    std::uint64_t secret_changes;  // Their number before the connection was opened.
   };
   struct Peer {
     std::vector<IdleConnection> idle;  // Oldest first.
@@ -50,9 +55,11 @@ class ConnectionPool {
   Status try_ucx(Connection& connection);
   std::unique_ptr<Connection> acquire_idle(const std::string& address);
   void record_health(const std::string& address, Health health,
-                     std::unique_ptr<Connection> to_reuse = nullptr);
+                     std::unique_ptr<Connection> to_reuse = nullptr,
+                     std::uint64_t secret_changes = 0);
 
-  ConnectionOptions options_;
+  ConnectionOptions options_;  // Only its secret changes, under the mutex.
+  std::atomic<std::uint64_t> secret_changes_ = 0;
   LogThrottle fallback_log_throttle_;
   std::mutex mutex_;
   std::map<std::string, Peer> peers_;

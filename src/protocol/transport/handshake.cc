@@ -75,7 +75,7 @@ Result<std::string> secret_for(const Connection& connection, const ConnectionOpt
 
 Status exchange_proofs(Connection& connection, const ConnectionOptions& options,
                        const std::string& secret, const std::string& transcript) {
-  TIFFIN_TRY(connection.send(Proof{sign(secret, "caller", transcript)}));
+  TIFFIN_TRY(connection.send(Proof{sign(secret, "caller", transcript), key_id_of(secret)}));
   TIFFIN_LET(message, connection.receive(kMaxHandshakeBytes));
   const Result<Proof> proof = decode_reply<Proof>(message, connection.peer());
   if (!proof.ok()) {
@@ -90,7 +90,6 @@ Status exchange_proofs(Connection& connection, const ConnectionOptions& options,
 
 bool needs_tls(const Connection& connection, const ConnectionOptions& options,
                const ClientHello& client_hello) {
-  if (options.secret.empty()) return false;
   if (options.tls) return true;
   if (options.plaintext && client_hello.allows_plaintext) return false;
   return client_hello.route.empty() ||
@@ -134,7 +133,8 @@ Result<bool> client_handshake(Connection& connection, const ConnectionOptions& o
               connection.peer());
 }
 
-Result<bool> server_handshake(Connection& connection, const ConnectionOptions& options) {
+Result<bool> server_handshake(Connection& connection, const ConnectionOptions& options,
+                              const Keyring& keyring) {
   TIFFIN_LET(message, connection.receive(kMaxHandshakeBytes));
   const auto hello = wire::decode<wire::Hello>(message.body);
   const bool is_tiffin =
@@ -149,8 +149,8 @@ Result<bool> server_handshake(Connection& connection, const ConnectionOptions& o
                   "this is a Tiffin node, and the first frame is not a Tiffin client's");
   }
   TIFFIN_LET(nonce, make_nonce());
-  const bool tls = needs_tls(connection, options, *client_hello);
-  const Challenge challenge{wire::kProtocolVersion, nonce, !options.secret.empty(), tls,
+  const bool tls = !keyring.is_empty() && needs_tls(connection, options, *client_hello);
+  const Challenge challenge{wire::kProtocolVersion, nonce, !keyring.is_empty(), tls,
                             options.ucx && !tls};
   TIFFIN_TRY(connection.send(challenge));
   if (!challenge.requires_token) return client_hello->for_session;
@@ -158,13 +158,17 @@ Result<bool> server_handshake(Connection& connection, const ConnectionOptions& o
   const std::string transcript = message.body + body_of(challenge);
   TIFFIN_LET(answer, connection.receive(kMaxHandshakeBytes));
   const auto proof = wire::decode<Proof>(answer.body);
-  if (answer.type != Proof::kType || !proof ||
-      !is_same_signature(proof->signature, sign(options.secret, "caller", transcript))) {
-    return reject(connection, "the token is wrong; give the one in this node's --token-file");
+  const Keyring::Entry* const entry =
+      answer.type == Proof::kType && proof ? keyring.find(proof->key_id) : nullptr;
+  if (entry == nullptr ||
+      !is_same_signature(proof->signature, sign(entry->secret, "caller", transcript))) {
+    return reject(connection,
+                  "the token is wrong; give the one in this node's --token-file, or a tenant's");
   }
-  TIFFIN_TRY(connection.send(Proof{sign(options.secret, "node", transcript)}));
+  connection.set_caller({proof->key_id, entry->grant});
+  TIFFIN_TRY(connection.send(Proof{sign(entry->secret, "node", transcript)}));
   if (tls)
-    TIFFIN_TRY(start_tls(connection, sign(options.secret, "tls", transcript), true,
+    TIFFIN_TRY(start_tls(connection, sign(entry->secret, "tls", transcript), true,
                          client_hello->for_session));
   return client_hello->for_session;
 }

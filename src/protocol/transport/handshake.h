@@ -14,7 +14,7 @@ namespace tiffin::transport {
 // A connection with a secret is encrypted, unless it runs directly over loopback or both ends set
 // `plaintext`.
 struct ConnectionOptions {
-  // If empty, a node accepts any caller, and a caller uses the user's default token on loopback.
+  // What a caller presents. If empty, it uses the user's default token on loopback.
   std::string secret;
   bool tls = false;  // Encrypts on loopback too.
   bool plaintext = false;
@@ -28,7 +28,9 @@ struct ConnectionOptions {
 Result<bool> client_handshake(Connection& connection, const ConnectionOptions& options,
                               bool for_session);
 
-// Returns whether the caller asks for a session. A rejected caller is sent the reason.
-Result<bool> server_handshake(Connection& connection, const ConnectionOptions& options);
+// Returns whether the caller asks for a session. A rejected caller is sent the reason. With an
+// empty keyring, any caller is accepted.
+Result<bool> server_handshake(Connection& connection, const ConnectionOptions& options,
+                              const Keyring& keyring);
 
 }  // namespace tiffin::transport

@@ -42,7 +42,8 @@ struct Proof {
   static constexpr Type kType{130};
   using Reply = Proof;
   std::string signature;
-  TIFFIN_FIELDS(self.signature)
+  std::string key_id = {};  // The caller's. See key_id_of().
+  TIFFIN_FIELDS(self.signature, self.key_id)
 };
 
 // After the reply, both ends test UCX, and each sends a UcxTestResult.
@@ -116,7 +117,8 @@ struct ReadChunk {
     std::uint8_t element_bytes = 1;  // A hint. Any number is valid.
     // Only for a stripe. Stripes with equal ids are parts of the same stored value.
     std::uint64_t value_id = 0;
-    TIFFIN_FIELDS(self.item_index, self.size, self.element_bytes, self.value_id)
+    std::uint32_t put_time = 0;  // See store::PutTime.
+    TIFFIN_FIELDS(self.item_index, self.size, self.element_bytes, self.value_id, self.put_time)
   };
   std::vector<Item> items;
   bool last = false;  // Items that were in no chunk are misses.

@@ -39,6 +39,7 @@ Status read_values(Connection& connection, const Scope& scope, std::span<ReadReq
       reads[item.item_index]->size = item.size;
       reads[item.item_index]->element_bytes = item.element_bytes;
       reads[item.item_index]->value_id = item.value_id;
+      reads[item.item_index]->put_time = item.put_time;
     }
     if (chunk.wants_ack) TIFFIN_TRY(connection.send(wire::NumberReply{}));
     last = chunk.last;

@@ -15,6 +15,7 @@ struct ReadRequest {
   bool needs_membership = false;   // See Read.
   std::uint8_t element_bytes = 1;  // Set with `size`. See PutOptions.
   std::uint64_t value_id = 0;      // Set with `size`. See ReadChunk.
+  std::uint32_t put_time = 0;      // The same.
 };
 
 // Receives one payload, in place of Connection::receive_payload.

@@ -11,6 +11,7 @@
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
+#include <sstream>
 
 #include "util/fd.h"
 #include "util/paths.h"
@@ -19,6 +20,7 @@ namespace tiffin::transport {
 namespace {
 
 constexpr std::size_t kMaxTokenBytes = 1024;
+constexpr std::size_t kMinListedTokenBytes = 16;
 constexpr std::size_t kMaxFileBytes = 4 * kMaxTokenBytes;
 constexpr std::size_t kSignatureBytes = 32;
 constexpr std::string_view kTokenAdvice = "make one with `openssl rand -hex 32`";
@@ -60,7 +62,7 @@ Result<Fd> open_token_file(const std::string& path, int flags) {
   return file;
 }
 
-Result<std::string> read_token(const Fd& file, const std::string& path) {
+Result<std::string> read_text(const Fd& file, const std::string& path) {
   std::string text(kMaxFileBytes + 1, '\0');
   std::size_t size = 0;
   for (ssize_t count = 1; count > 0 && size < text.size();
@@ -68,11 +70,17 @@ Result<std::string> read_token(const Fd& file, const std::string& path) {
     count = ::read(file.get(), &text[size], text.size() - size);
     if (count < 0) return invalid("{}; {}", errno_error(read_action(path)).message, kTokenAdvice);
   }
-  std::string token(trimmed(utf16_to_ascii({text.data(), size})));
-  if (token.empty() || size > kMaxFileBytes || !is_one_line_of_text(token)) {
-    return invalid("the token file '{}' must hold one line of text, of up to {} bytes; {}",
-                   printable(path), kMaxTokenBytes, kTokenAdvice);
-  }
+  return size > kMaxFileBytes ? "" : std::string(trimmed(utf16_to_ascii({text.data(), size})));
+}
+
+Error not_one_line_error(const std::string& path) {
+  return invalid("the token file '{}' must hold one line of text, of up to {} bytes; {}",
+                 printable(path), kMaxTokenBytes, kTokenAdvice);
+}
+
+Result<std::string> read_token(const Fd& file, const std::string& path) {
+  TIFFIN_LET(token, read_text(file, path));
+  if (token.empty() || !is_one_line_of_text(token)) return not_one_line_error(path);
   return token;
 }
 
@@ -105,6 +113,34 @@ Result<std::string> read_token_file(const std::string& path) {
   TIFFIN_LET(expanded, expand_home(path));
   TIFFIN_LET(file, open_token_file(expanded, 0));
   return read_token(file, expanded);
+}
+
+Result<std::vector<std::string>> read_tokens(const std::string& path) {
+  TIFFIN_LET(expanded, expand_home(path));
+  TIFFIN_LET(file, open_token_file(expanded, 0));
+  TIFFIN_LET(text, read_text(file, expanded));
+  if (!text.empty() && is_one_line_of_text(text)) return std::vector{text};
+  std::vector<std::string> tokens;
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) {
+    if (!trimmed(line).empty()) tokens.emplace_back(trimmed(line));
+  }
+  const auto is_token = [](const std::string& token) { return check_listed_token(token).ok(); };
+  if (!tokens.empty() && tokens.size() <= kMaxTokens && std::ranges::all_of(tokens, is_token))
+    return tokens;
+  return invalid(
+      "the token file '{}' must hold one line of text, of up to {} bytes, or up to {} lines of {} "
+      "or "
+      "more characters without spaces; {}",
+      printable(expanded), kMaxTokenBytes, kMaxTokens, kMinListedTokenBytes, kTokenAdvice);
+}
+
+Status check_listed_token(std::string_view token) {
+  if (token.size() >= kMinListedTokenBytes && is_one_line_of_text(token) &&
+      token.find(' ') == std::string_view::npos)
+    return {};
+  return invalid("a token needs {} to {} characters, without spaces; {}", kMinListedTokenBytes,
+                 kMaxTokenBytes, kTokenAdvice);
 }
 
 Result<std::string> read_private_token(const std::string& path) {

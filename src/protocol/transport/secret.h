@@ -3,6 +3,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "tiffin/result.h"
 
@@ -10,6 +11,13 @@ namespace tiffin::transport {
 
 // Returns the file's one line that is not blank. The file may be in UTF-8 or UTF-16.
 Result<std::string> read_token_file(const std::string& path);
+
+inline constexpr std::size_t kMaxTokens = 8;
+
+// The same, for a file that may list up to kMaxTokens. The first is the one to present.
+Result<std::vector<std::string>> read_tokens(const std::string& path);
+// Checks a token that is one of several. A comment or a heading must not pass for a token.
+Status check_listed_token(std::string_view token);
 
 // Like read_token_file, but rejects a file that another user owns, or can read or write.
 Result<std::string> read_private_token(const std::string& path);

@@ -8,6 +8,7 @@
 #include "tiffin/monitor.h"
 #include "tiffin/result.h"
 #include "tiffin/types.h"
+#include "util/namespaces.h"
 
 #define TIFFIN_FIELDS(...)                                          \
   template <class Self, class Visitor>                              \
@@ -24,6 +25,9 @@ constexpr Pin wire_limit(Pin, const Decoder&) { return Pin::kHard; }
 constexpr KeyKind wire_limit(KeyKind, const Decoder&) { return KeyKind::kBlock; }
 constexpr EventType wire_limit(EventType, const Decoder&) { return EventType::kSynced; }
 constexpr Code wire_limit(Code, const Decoder&) { return Code::kCancelled; }
+constexpr NamespaceSet::Kind wire_limit(NamespaceSet::Kind, const Decoder&) {
+  return NamespaceSet::Kind::kSalt;
+}
 constexpr LeaseId wire_limit(LeaseId, const Decoder&) {
   return LeaseId{std::numeric_limits<std::uint64_t>::max()};
 }

@@ -66,6 +66,7 @@ enum class Type : std::uint32_t {
   kCheckNamespace,
   kFindInObjectStore,  // object_store_messages.h has these two, and kBlockSizes.
   kLoadFromObjectStore,
+  kGetSecret,
 
   kBlocked = 64,
   kReserveReply,
@@ -84,6 +85,7 @@ enum class Type : std::uint32_t {
   kHiddenList,
   kBlockLocations,
   kBlockSizes,
+  kSecret,
 };
 
 // A request with a `budget_ms` may involve other nodes, and the node waits that long for them.
@@ -93,6 +95,14 @@ struct Hello {
   std::uint64_t magic = kMagic;
   std::uint32_t version = kProtocolVersion;
   TIFFIN_FIELDS(self.magic, self.version)
+};
+
+// What a client sends as its Hello. A node decodes that first, to compare the versions.
+struct HelloWithToken {
+  static constexpr Type kType = Type::kHello;
+  Hello hello;
+  std::string key_id;  // Of the client's token, if it has one. It proves nothing.
+  TIFFIN_FIELDS(self.hello, self.key_id)
 };
 
 // On a Unix socket, this reply carries four descriptors: the arena, the index, the client's
@@ -109,8 +119,27 @@ struct Welcome {
   bool tls = false;
   bool plaintext = false;
   bool has_object_store = false;
+  std::uint64_t secret_epoch = 0;  // shm::Header::secret_epoch, for `secret`.
+  std::string tenant = {};         // If not empty, the session is confined to it.
+  // If not empty, the node shares no memory with this client, which must connect to this HOST:PORT.
+  std::string redirect = {};
   TIFFIN_FIELDS(self.version, self.capacity, self.clustered, self.session, self.secret, self.tls,
-                self.plaintext, self.has_object_store)
+                self.plaintext, self.has_object_store, self.secret_epoch, self.tenant,
+                self.redirect)
+};
+
+struct Secret {
+  static constexpr Type kType = Type::kSecret;
+  std::string secret;
+  std::uint64_t epoch = 0;
+  TIFFIN_FIELDS(self.secret, self.epoch)
+};
+
+// For a local client, after the node's token has changed.
+struct GetSecret {
+  static constexpr Type kType = Type::kGetSecret;
+  using Reply = Secret;
+  TIFFIN_FIELDS()
 };
 
 // May be the reply to any request.
@@ -124,7 +153,9 @@ struct ErrorReply {
 struct PinSetting {
   Pin pin = Pin::kNone;
   std::uint64_t ttl_ms = 0;
-  TIFFIN_FIELDS(self.pin, self.ttl_ms)
+  // For SetPin: a hard pin stays, and a new soft pin does not replace one that ends later.
+  bool keeps_stronger = false;
+  TIFFIN_FIELDS(self.pin, self.ttl_ms, self.keeps_stronger)
 };
 
 struct Keys {
@@ -261,12 +292,16 @@ struct Wait {
   TIFFIN_FIELDS(self.scope.namespace_name, self.scope.kind, self.key)
 };
 
+struct Namespaces : NamespaceSet {
+  TIFFIN_FIELDS(self.name, self.kind, self.salt)
+};
+
 struct Invalidate {
   static constexpr Type kType = Type::kInvalidate;
   using Reply = NumberReply;
-  std::string_view namespace_name;
+  Namespaces namespaces;
   std::uint32_t budget_ms = 0;
-  TIFFIN_FIELDS(self.namespace_name, self.budget_ms)
+  TIFFIN_FIELDS(self.namespaces, self.budget_ms)
 };
 
 // Loads values from disk, for index entries that the client has references to. The node replies
@@ -323,13 +358,14 @@ struct Flush {
   static constexpr Type kType = Type::kFlush;
   using Reply = NumberReply;
   std::uint32_t budget_ms = 0;
-  TIFFIN_FIELDS(self.budget_ms)
+  bool only_zeroes = false;  // It only overwrites removed values on the drives.
+  TIFFIN_FIELDS(self.budget_ms, self.only_zeroes)
 };
 
 struct Listing {
   static constexpr Type kType = Type::kListing;
   struct Item : ObjectInfo {
-    TIFFIN_FIELDS(self.key, self.size, self.pin)
+    TIFFIN_FIELDS(self.key, self.size, self.pin, self.space)
   };
   std::vector<Item> items;
   std::uint32_t cursor = 0;
@@ -345,8 +381,9 @@ struct List {
   std::uint32_t cursor = 0;
   std::string node;
   std::uint32_t budget_ms = 0;
+  bool is_nested = false;
   TIFFIN_FIELDS(self.scope.namespace_name, self.scope.kind, self.prefix, self.cursor, self.node,
-                self.budget_ms)
+                self.budget_ms, self.is_nested)
 };
 
 struct StatsReply {
@@ -404,8 +441,8 @@ struct Find {
   TIFFIN_FIELDS(self.keys, self.verify, self.budget_ms, self.describe)
 };
 
-// Reports the reads and calls of a client on the network. There is no reply. The enums are those of
-// shm/counts.h, and the node skips values that are out of range.
+// Reports the reads and calls that a client has no reader table for. There is no reply. The enums
+// are those of shm/counts.h, and the node skips values that are out of range.
 struct Count {
   static constexpr Type kType = Type::kCount;
   struct Read {
@@ -421,9 +458,13 @@ struct Count {
     std::uint64_t nanoseconds = 0;
     TIFFIN_FIELDS(self.operation, self.failure, self.nanoseconds)
   };
+  bool has_reads() const { return !reads.empty() || saved_microseconds != 0; }
+
   std::vector<Read> reads;
   std::vector<Call> calls;
-  TIFFIN_FIELDS(self.reads, self.calls)
+  std::string_view namespace_name = {};  // Of the reads, and of the time that they saved.
+  std::uint64_t saved_microseconds = 0;
+  TIFFIN_FIELDS(self.reads, self.calls, self.namespace_name, self.saved_microseconds)
 };
 
 struct NodeList {
@@ -517,8 +558,16 @@ struct GetMetrics {
 struct NamespaceList {
   static constexpr Type kType = Type::kNamespaceList;
   struct Item : NamespaceInfo {
-    TIFFIN_FIELDS(self.name, self.objects, self.memory_bytes, self.disk_bytes, self.quota_bytes)
+    TIFFIN_FIELDS(self.name, self.objects, self.memory_bytes, self.disk_bytes, self.quota_bytes,
+                  self.quota_used_bytes, self.hit_keys, self.missed_keys, self.hit_tokens,
+                  self.missed_tokens, self.saved_microseconds)
   };
+  static NamespaceList of(std::span<const NamespaceInfo> namespaces) {
+    NamespaceList list;
+    for (const NamespaceInfo& ns : namespaces) list.items.push_back({ns});
+    return list;
+  }
+
   std::vector<Item> items;
   TIFFIN_FIELDS(self.items)
 };
@@ -526,7 +575,10 @@ struct NamespaceList {
 struct ListNamespaces {
   static constexpr Type kType = Type::kListNamespaces;
   using Reply = NamespaceList;
-  TIFFIN_FIELDS()
+  std::string_view namespace_name;  // If not empty, only those within it are listed.
+  bool sums_cluster = false;
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.namespace_name, self.sums_cluster, self.budget_ms)
 };
 
 struct Cursor : EventCursor {
@@ -552,7 +604,8 @@ struct ReadEvents {
   Cursor cursor;
   bool resync = false;
   std::uint32_t wait_ms = 0;
-  TIFFIN_FIELDS(self.cursor, self.resync, self.wait_ms)
+  std::string_view namespace_name = {};  // If not empty, only changes within it are sent.
+  TIFFIN_FIELDS(self.cursor, self.resync, self.wait_ms, self.namespace_name)
 };
 
 }  // namespace tiffin::wire

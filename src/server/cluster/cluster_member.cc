@@ -65,6 +65,7 @@ Status ClusterMember::join(std::function<void(KeyWatcher::Id)> on_found) {
   TIFFIN_TRY(leases_.start());
   TIFFIN_TRY(spiller_.start());
   TIFFIN_TRY(drainer_.start());
+  TIFFIN_TRY(quota_sharing_.start());
   // Once the publisher is synced, every other member has this node in its view.
   const Time deadline = Clock::now() + (3 * kShortTimeout);
   while (!publisher_.is_synced() && Clock::now() < deadline) {
@@ -88,6 +89,7 @@ Status ClusterMember::hand_over() {
 
 void ClusterMember::leave() {
   invalidation_check_.stop();
+  quota_sharing_.stop();
   drainer_.stop();
   spiller_.stop();
   leases_.stop();

@@ -18,6 +18,7 @@
 #include "server/cluster/operations/key_watcher.h"
 #include "server/cluster/operations/locator.h"
 #include "server/cluster/operations/put_coordinator.h"
+#include "server/cluster/operations/quota_sharing.h"
 #include "server/cluster/replication/anti_entropy.h"
 #include "server/cluster/replication/drainer.h"
 #include "server/cluster/replication/spiller.h"
@@ -63,6 +64,7 @@ class ClusterMember {
   AntiEntropy& anti_entropy() { return anti_entropy_; }
   Spiller& spiller() { return spiller_; }
   Drainer& drainer() { return drainer_; }
+  QuotaSharing& quota_sharing() { return quota_sharing_; }
   Stats stats() TIFFIN_REQUIRES(store_mutex);
 
  private:
@@ -95,6 +97,7 @@ class ClusterMember {
   AntiEntropy anti_entropy_{context_, directory_};
   Spiller spiller_{context_};
   Drainer drainer_{context_};
+  QuotaSharing quota_sharing_{context_};
 };
 
 }  // namespace tiffin::cluster

@@ -50,7 +50,11 @@ std::set<std::uint64_t> digests_from_text(const std::string& text) {
 
 Json to_json(const NodeRecord& record) {
   Json namespaces = Json::array();
-  for (const std::string& ns : record.invalidated_namespaces) namespaces.push_back(to_base64(ns));
+  for (const auto& [name, kind, salt] : record.invalidated_namespaces) {
+    namespaces.push_back(kind == NamespaceSet::Kind::kOne
+                             ? Json(to_base64(name))
+                             : Json{{"within", to_base64(name)}, {"salt", to_base64(salt)}});
+  }
   Json value{{"run", record.disk_run_id},
              {"incarnation", record.incarnation},
              {"stale_names", record.has_unlisted_writes},
@@ -79,8 +83,13 @@ NodeRecord record_from_json(const Json& value, std::int64_t revision) {
                     value.at("void_all"),
                     {},
                     revision};
-  for (const Json& ns : value.at("void_spaces"))
-    record.invalidated_namespaces.push_back(from_base64(ns));
+  for (const Json& ns : value.at("void_spaces")) {
+    NamespaceSet& set = record.invalidated_namespaces.emplace_back();
+    set.name = from_base64(ns.is_object() ? ns.at("within") : ns);
+    if (!ns.is_object()) continue;
+    set.salt = from_base64(ns.at("salt"));
+    set.kind = set.salt.empty() ? NamespaceSet::Kind::kNested : NamespaceSet::Kind::kSalt;
+  }
   if (value.contains("writers")) {
     record.missed = {value.at("writers").get<decltype(MissedWrites::writers)>(),
                      digests_from_text(value.at("written")),

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "tiffin/node.h"
+#include "util/namespaces.h"
 #include "util/random.h"
 
 namespace tiffin::membership {
@@ -74,7 +75,7 @@ struct NodeRecord {
   }
   // Records that keys of `ns` were removed, and returns false if it is listed already. If only some
   // were removed, or the list is full, all of the node's values become suspect instead.
-  bool add_invalidation(std::string_view ns, bool removes_all = true) {
+  bool add_invalidation(const NamespaceSet& ns, bool removes_all = true) {
     if (std::ranges::count(invalidated_namespaces, ns) > 0) return false;
     all_suspect = !removes_all || invalidated_namespaces.size() >= kMaxInvalidatedNamespaces;
     if (!all_suspect) invalidated_namespaces.emplace_back(ns);
@@ -86,7 +87,7 @@ struct NodeRecord {
   bool has_unlisted_writes = false;  // `missed` lacks some of the writes.
   bool ran_outside_cluster = false;  // The disks were used outside the cluster.
   bool all_suspect = false;          // The node may have missed anything.
-  std::vector<std::string> invalidated_namespaces;
+  std::vector<NamespaceSet> invalidated_namespaces;
   std::int64_t revision = 0;  // The record's etcd revision when it was read. 0 if there is none.
   // Absent if the record was last written by a release that keeps no such list.
   std::optional<MissedWrites> missed = std::nullopt;

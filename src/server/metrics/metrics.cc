@@ -41,6 +41,7 @@ constexpr StatMetric kGauges[] = {
     {"hard_pinned_objects", "Objects that are never evicted."},
     {"hidden_objects", "Hard pins that the cluster could not confirm; see `tiffin hidden`."},
     {"soft_pinned_objects", "Objects that are evicted last."},
+    {"soft_pinned_bytes", "Bytes of the objects that are evicted last."},
     {"leases", "Leases that are open."},
     {"leased_keys", "Keys that open leases cover."},
     {"clients", "Connections of clients."},
@@ -63,6 +64,7 @@ constexpr StatMetric kCounters[] = {
     {"numa_local_bytes", "Bytes of values placed on the NUMA node that their client preferred."},
     {"numa_remote_bytes", "Bytes of values placed on another NUMA node than the preferred one."},
     {"quota_evictions", "Objects evicted to keep a namespace within its quota."},
+    {"expired_objects", "Objects removed because of their namespace's maximum age."},
     {"quota_refusals", "Times that a put found its quota filled by unevictable objects."},
     {"disk_operations", "Reads, writes and syncs of the drives."},
     {"disk_read_bytes", "Bytes read from the drives."},
@@ -112,6 +114,8 @@ constexpr StatMetric kObjectStoreCounters[] = {
     {"object_store_errors", "Operations that failed for good, and corrupt blocks and packs."},
 };
 
+constexpr std::size_t kTiers = index_of(shm::LookupResult::kObjectStore) + 1;
+
 struct Unit {
   std::string_view name;
   std::uint64_t ReadAmount::* field;
@@ -152,7 +156,6 @@ void write_stats(Exposition& out, const Stats& stats) {
 }
 
 void write_reads(Exposition& out, const shm::ReadTotals& reads, const Unit& unit) {
-  constexpr std::size_t kTiers = index_of(shm::LookupResult::kObjectStore) + 1;
   out.counter(fmt::format("requested_{}", unit.name),
               "Requested from a tier: everything that the earlier tiers did not have.");
   for (std::size_t tier = 0; tier < kTiers; ++tier) {
@@ -248,6 +251,34 @@ void write_namespaces(Exposition& out, std::span<const NamespaceInfo> namespaces
   for (const NamespaceInfo& ns : namespaces) {
     if (ns.quota_bytes != 0) out.sample({{"name", ns.name}}, ns.quota_bytes);
   }
+  out.gauge("namespace_quota_used_bytes", "What counts against that quota, on all nodes.");
+  for (const NamespaceInfo& ns : namespaces) {
+    if (ns.quota_bytes != 0) out.sample({{"name", ns.name}}, ns.quota_used_bytes);
+  }
+}
+
+void write_namespace_reads(Exposition& out, const store::NamespaceReads::Entries& entries) {
+  for (const Unit& unit : kUnits) {
+    if (unit.field == &ReadAmount::bytes) continue;
+    const auto samples = [&](std::string_view label, std::size_t first, std::size_t end) {
+      for (const auto& [name, counts] : entries) {
+        for (std::size_t result = first; result < end; ++result) {
+          out.sample({{"name", name}, {label, kLookupResultNames[result]}},
+                     counts.reads.by_result[result].*unit.field);
+        }
+      }
+    };
+    out.counter(fmt::format("namespace_hit_{}", unit.name), "Found in a namespace, by tier.");
+    samples("tier", 0, kTiers);
+    out.counter(fmt::format("namespace_missed_{}", unit.name), "Missed in a namespace, by reason.");
+    samples("reason", kTiers, shm::kLookupResults);
+  }
+  out.counter("namespace_saved_seconds",
+              "Prefill time that a namespace's hits have saved engines.");
+  for (const auto& [name, counts] : entries) {
+    out.write_sample("", {{"name", name}},
+                     fmt::format("{}", static_cast<double>(counts.saved_microseconds) / 1e6));
+  }
 }
 
 void write_segments(Exposition& out, std::span<const store::SegmentUsage> segments) {
@@ -266,16 +297,17 @@ void write_segments(Exposition& out, std::span<const store::SegmentUsage> segmen
 
 }  // namespace
 
-std::string render_metrics(Stats stats, const shm::Counts& counts, const TierTraffic& traffic,
+std::string render_metrics(Stats stats, const store::Readers& readers, const TierTraffic& traffic,
                            std::span<const NamespaceInfo> namespaces,
                            std::span<const store::SegmentUsage> segments) {
   stats.try_emplace("cluster_nodes", std::uint64_t{1});
   Exposition out;
   write_stats(out, stats);
-  for (const Unit& unit : kUnits) write_reads(out, counts.reads, unit);
-  write_calls(out, counts);
+  for (const Unit& unit : kUnits) write_reads(out, readers.counts().reads, unit);
+  write_calls(out, readers.counts());
   write_traffic(out, traffic);
   write_namespaces(out, namespaces);
+  write_namespace_reads(out, readers.by_namespace().entries());
   write_segments(out, segments);
   return out.finish();
 }

@@ -6,11 +6,12 @@
 
 #include "server/metrics/traffic.h"
 #include "storage/store/placement.h"
+#include "storage/store/readers.h"
 #include "tiffin/monitor.h"
 
 namespace tiffin::metrics {
 
-std::string render_metrics(Stats stats, const shm::Counts& counts, const TierTraffic& traffic,
+std::string render_metrics(Stats stats, const store::Readers& readers, const TierTraffic& traffic,
                            std::span<const NamespaceInfo> namespaces,
                            std::span<const store::SegmentUsage> segments);
 

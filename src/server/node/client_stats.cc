@@ -11,15 +11,17 @@ std::vector<std::uint8_t> lookup_results_of(const store::ObjectTable& objects,
 }
 
 void add_client_counts(store::Store& store, const wire::Count& count) {
+  shm::NamespaceCounts counts{.saved_microseconds = count.saved_microseconds};
   for (const wire::Count::Read& read : count.reads) {
     if (read.result < shm::kLookupResults)
-      store.count(static_cast<shm::LookupResult>(read.result),
-                  {read.keys, read.bytes, read.tokens});
+      counts.reads.by_result[read.result] += {read.keys, read.bytes, read.tokens};
   }
+  if (count.has_reads() && check_namespace(count.namespace_name).ok())
+    store.count(count.namespace_name, counts);
   for (const wire::Count::Call& call : count.calls) {
     if (call.operation >= shm::kOperations || call.failure > shm::CallCounts::kCodes) continue;
-    store.count({static_cast<shm::Operation>(call.operation), static_cast<Code>(call.failure),
-                 call.nanoseconds});
+    store.count(shm::FinishedCall{static_cast<shm::Operation>(call.operation),
+                                  static_cast<Code>(call.failure), call.nanoseconds});
   }
 }
 

@@ -161,7 +161,7 @@ Status ClusterHandler::serve(RequestId request, const wire::Invalidate& invalida
                              std::string_view body) {
   return offload(request, invalidate, body,
                  [this](const wire::Invalidate& decoded, TimeBudget& budget) {
-                   return cluster::invalidate(context_, decoded.namespace_name, budget.deadline());
+                   return cluster::invalidate(context_, decoded.namespaces, budget.deadline());
                  });
 }
 
@@ -171,9 +171,22 @@ Status ClusterHandler::serve(RequestId request, const wire::List& list, std::str
   });
 }
 
+Status ClusterHandler::serve(RequestId request, const wire::ListNamespaces& list,
+                             std::string_view body) {
+  if (!list.sums_cluster || !context_.peers.view()) {
+    responder_.respond(request,
+                       wire::NamespaceList::of(context_.store().namespaces(list.namespace_name)));
+    return {};
+  }
+  return offload(
+      request, list, body, [this](const wire::ListNamespaces& decoded, TimeBudget& budget) {
+        return cluster::list_namespaces(context_, decoded.namespace_name, budget.deadline());
+      });
+}
+
 Status ClusterHandler::serve(RequestId request, const wire::Flush& flush, std::string_view body) {
-  return offload(request, flush, body, [this](const wire::Flush&, TimeBudget& budget) {
-    return cluster::flush(context_, budget);
+  return offload(request, flush, body, [this](const wire::Flush& decoded, TimeBudget& budget) {
+    return cluster::flush(context_, decoded, budget);
   });
 }
 

@@ -23,6 +23,10 @@ std::string host_name() {
   return ::gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "localhost";
 }
 
+bool listens(const NetworkOptions& options) {
+  return !options.listen.empty() || options.is_pooled() || options.tenants;
+}
+
 Status check(const NetworkOptions& options) {
   if (options.liveness < kMinLiveness || options.liveness > kMaxLiveness) {
     return invalid("the liveness is {} s; give {} to {}", options.liveness.count(),
@@ -39,7 +43,7 @@ Status check(const NetworkOptions& options) {
   }
   const bool needs_port =
       options.tls || options.transport == Transport::kUcx || !options.advertise.empty();
-  if (needs_port && options.listen.empty() && !options.is_pooled()) {
+  if (needs_port && !listens(options)) {
     return invalid("TLS, UCX and --advertise apply to the network; give --listen");
   }
   return {};
@@ -62,10 +66,7 @@ Result<std::string> choose_token(const NetworkOptions& options, const transport:
 }
 
 Result<transport::ConnectionOptions> choose_connection_options(const NetworkOptions& options,
-                                                               const transport::Endpoint& endpoint,
-                                                               bool is_loopback) {
-  TIFFIN_LET(token, choose_token(options, endpoint, is_loopback));
-  TIFFIN_LET(secret, transport::secret_of(token));
+                                                               const std::string& secret) {
   transport::ConnectionOptions connection_options{.secret = secret,
                                                   .tls = options.tls,
                                                   .plaintext = options.plaintext || secret.empty(),
@@ -131,18 +132,22 @@ Result<Network> Network::prepare(const NetworkOptions& options, std::span<std::b
   TIFFIN_TRY(check(options));
   TIFFIN_TRY(transport::secret_of(options.token));
   Network network{.identity = {.host = options.host.empty() ? host_name() : options.host,
+                               .has_tenants = options.tenants.has_value(),
                                .ucx = std::make_shared<transport::UcxMonitor>()}};
-  if (options.listen.empty() && !options.is_pooled()) return network;
+  if (!listens(options)) return network;
 
   TIFFIN_LET(endpoint,
              transport::Endpoint::parse(options.listen.empty() ? "127.0.0.1:0" : options.listen));
   TIFFIN_LET(candidates, transport::resolve(endpoint));
-  TIFFIN_LET(connection_options,
-             choose_connection_options(options, endpoint, candidates[0].is_loopback()));
+  network.endpoint = endpoint;
+  network.is_loopback = candidates[0].is_loopback();
+  TIFFIN_LET(token, choose_token(options, endpoint, network.is_loopback));
+  TIFFIN_LET(credentials, Credentials::create(token, options));
+  network.credentials = credentials;
+  TIFFIN_LET(connection_options, choose_connection_options(options, credentials.secret));
   TIFFIN_LET(socket, transport::Network::current().bind(candidates[0], endpoint));
   TIFFIN_LET(address, address_to_advertise(options, endpoint, socket->address()));
   network.identity.address = address;
-  network.identity.secret = connection_options.secret;
   network.identity.tls = connection_options.tls;
   network.identity.plaintext = connection_options.plaintext;
   network.connection_options = connection_options;
@@ -153,11 +158,22 @@ Result<Network> Network::prepare(const NetworkOptions& options, std::span<std::b
   }
   network.acceptor =
       std::make_unique<transport::Acceptor>(std::move(socket), network.connection_options);
+  network.acceptor->set_keyring(credentials.accepted);
   if (options.is_pooled()) {
     TIFFIN_LET(membership_store, connect_to_membership_store(options, connection_options));
     network.membership_store = std::move(membership_store);
   }
   return network;
+}
+
+Result<Credentials> Network::renewed_credentials(const NetworkOptions& options) const {
+  if (options.tenants.has_value() != identity.has_tenants)
+    return invalid("tenants cannot be turned on or off in a running node; restart it");
+  if (!acceptor) return credentials;
+  TIFFIN_LET(token, choose_token(options, endpoint, is_loopback));
+  if (token.empty() != credentials.secret.empty())
+    return invalid("the token cannot be turned on or off in a running node; restart it");
+  return Credentials::create(token, options);
 }
 
 }  // namespace tiffin::node

@@ -4,8 +4,10 @@
 #include <memory>
 
 #include "protocol/transport/acceptor.h"
+#include "protocol/transport/endpoint.h"
 #include "protocol/transport/ucx_monitor.h"
 #include "server/membership/membership_store.h"
+#include "server/node/credentials.h"
 
 namespace tiffin::node {
 
@@ -13,7 +15,7 @@ namespace tiffin::node {
 struct Identity {
   std::string address;  // HOST:PORT. Empty if the node does not listen on the network.
   std::string host;
-  std::string secret;
+  bool has_tenants = false;
   // Local clients use these settings to connect to other nodes. See ConnectionOptions.
   bool tls = false;
   bool plaintext = false;
@@ -25,7 +27,13 @@ struct Network {
   // cluster cannot distinguish a start that fails after that from a standalone run.
   static Result<Network> prepare(const NetworkOptions& options, std::span<std::byte> arena);
 
+  // Returns the credentials for new options, which cannot turn authentication or tenants on or off.
+  Result<Credentials> renewed_credentials(const NetworkOptions& options) const;
+
   Identity identity;
+  Credentials credentials;  // Those that the node has started with.
+  transport::Endpoint endpoint;
+  bool is_loopback = false;
   transport::ConnectionOptions connection_options;
   std::unique_ptr<transport::Acceptor> acceptor;  // Null if the node does not listen.
   std::shared_ptr<membership::MembershipStore> membership_store;  // Null on a standalone node.

@@ -15,7 +15,17 @@
 namespace tiffin {
 namespace {
 
-Status check_quotas(const std::map<std::string, std::uint64_t>& quotas) {
+Status check_limits(const NodeOptions& options) {
+  constexpr std::chrono::hours kMaxAge{24 * 3650};
+  if (options.max_ages.size() > kMaxQuotas)
+    return invalid("there are {} maximum ages; give up to {}", options.max_ages.size(), kMaxQuotas);
+  for (const auto& [ns, age] : options.max_ages) {
+    TIFFIN_TRY(check_namespace(ns));
+    if (age.count() > 0 && age <= kMaxAge) continue;
+    return invalid("the maximum age of '{}' is {} s; give from a second to 10 years", printable(ns),
+                   age.count());
+  }
+  const std::map<std::string, std::uint64_t>& quotas = options.quotas;
   if (quotas.size() > kMaxQuotas)
     return invalid("there are {} quotas; give up to {}", quotas.size(), kMaxQuotas);
   for (const auto& [ns, bytes] : quotas) {
@@ -25,6 +35,11 @@ Status check_quotas(const std::map<std::string, std::uint64_t>& quotas) {
                    printable(ns), format_size(bytes));
   }
   return {};
+}
+
+void apply_limits(const NodeOptions& options, store::Store& store) {
+  store.limits().set_quotas(options.quotas);
+  store.limits().set_max_ages({options.max_ages.begin(), options.max_ages.end()});
 }
 
 Status expand_paths(NodeOptions& options) {
@@ -113,6 +128,7 @@ class Node::Running {
     server_ = std::make_unique<node::Server>(*locked_store_, cluster_member_.get(),
                                              object_store_.get(), network_.identity, *monitor_,
                                              *arena_, *listener_, std::move(poller));
+    server_->set_credentials(network_.credentials);
     TIFFIN_TRY(server_->watch(stop_));
     TIFFIN_LET(thread, start_thread("tiffin-node", [this] {
                  const shm::LivenessFutex alive(locked_store_->index_header());
@@ -134,6 +150,24 @@ class Node::Running {
     return {};
   }
 
+  Status reconfigure(const NodeOptions& options) {
+    if (!thread_.joinable()) return stopping_error();
+    TIFFIN_TRY(check_limits(options));
+    TIFFIN_LET(credentials, network_.renewed_credentials(options.network));
+    {
+      const StoreLock lock(*locked_store_);
+      apply_limits(options, locked_store_->store());
+      locked_store_->wakeup().notify();
+    }
+    if (network_.acceptor) network_.acceptor->set_keyring(credentials.accepted);
+    if (cluster_member_) {
+      cluster_member_->context().peers.connections().set_secret(credentials.secret);
+      cluster_member_->quota_sharing().wake();
+    }
+    server_->set_credentials(credentials);
+    return {};
+  }
+
   const ProcessStamp& stamp() const { return stamp_; }
   const std::string& address() const { return listener_->address(); }
   const std::string& network_address() const { return network_.identity.address; }
@@ -143,7 +177,7 @@ class Node::Running {
     if (options.lookup_lease.count() < 0 || options.lookup_lease > kMaxSoftPinTtl)
       return invalid("the lookup lease is {} ms; give 0 to {} hours", options.lookup_lease.count(),
                      kMaxSoftPinTtl.count());
-    TIFFIN_TRY(check_quotas(options.quotas));
+    TIFFIN_TRY(check_limits(options));
     TIFFIN_LET(max_objects, node::choose_max_objects(options, memory::measure_headroom()));
     TIFFIN_LET(listener, node::Listener::open(options.socket_path, options.socket_mode));
     TIFFIN_LET(index, shm::Writer::create(max_objects, random_uint64()));
@@ -154,15 +188,13 @@ class Node::Running {
     const std::span memory(arena_->data(), arena_->size());
     TIFFIN_LET(network, node::Network::prepare(options.network, memory));
     network_ = std::move(network);
-    // Lease ids stay far from 0 and from the sign bit.
-    const std::uint64_t first_lease_id = (random_uint64() >> 2U) + 1;
     const auto make_policy = options.eviction == Eviction::kLru ? eviction::make_lru_policy
                                                                 : eviction::make_adaptive_policy;
-    auto store = std::make_unique<store::Store>(memory, arena_->segments(), std::move(index),
-                                                make_policy, first_lease_id);
+    auto store =
+        std::make_unique<store::Store>(memory, arena_->segments(), std::move(index), make_policy);
     store->set_lookup_lease(options.lookup_lease);
     store->set_eviction_rules({options.evict_soft_pins, options.evict_from_disk});
-    for (const auto& [ns, bytes] : options.quotas) store->set_quota(ns, bytes);
+    apply_limits(options, *store);
     monitor_ = std::make_unique<metrics::Monitor>(*store);
     TIFFIN_TRY(open_recorder(*store, options));
     TIFFIN_TRY(store->disk().open(options));
@@ -261,6 +293,11 @@ Result<Node> Node::start(NodeOptions options) {
 }
 
 Status Node::stop() const { return running_->stamp().is_inherited() ? Status() : running_->stop(); }
+
+Status Node::reconfigure(const NodeOptions& options) const {
+  if (running_->stamp().is_inherited()) return invalid("the node belongs to the parent process");
+  return running_->reconfigure(options);
+}
 
 const std::string& Node::address() const { return running_->address(); }
 

@@ -29,6 +29,11 @@ Result<std::vector<BlockKey>> ObjectStoreHandler::keys_of(const wire::BlockKeys&
                  sizeof(BlockKey));
 }
 
+// The bucket does not record when a block was put, so such a namespace does without it.
+bool ObjectStoreHandler::has_max_age(const wire::BlockKeys& blocks) {
+  return locked_store_.store().limits().max_age_of(blocks.namespace_name).has_value();
+}
+
 template <class Reply>
 void ObjectStoreHandler::respond_now(RequestId request, const Reply& reply) {
   const StoreLock lock(locked_store_);
@@ -39,6 +44,11 @@ void ObjectStoreHandler::respond_now(RequestId request, const Reply& reply) {
 Status ObjectStoreHandler::serve(RequestId request, const wire::FindInObjectStore& find,
                                  std::string_view /*body*/) {
   TIFFIN_LET(keys, keys_of(find.blocks));
+  if (has_max_age(find.blocks)) {
+    const std::vector<std::uint32_t> sizes(keys.size());
+    responder_.respond(request, wire::BlockSizes{std::string(wire::pack<std::uint32_t>(sizes))});
+    return {};
+  }
   return tier_->loader().find(
       std::string(find.blocks.namespace_name), std::move(keys),
       [this, request](const std::vector<std::uint32_t>& sizes) {
@@ -49,6 +59,7 @@ Status ObjectStoreHandler::serve(RequestId request, const wire::FindInObjectStor
 Status ObjectStoreHandler::serve(RequestId request, const wire::LoadFromObjectStore& load,
                                  std::string_view /*body*/) {
   TIFFIN_LET(keys, keys_of(load.blocks));
+  if (has_max_age(load.blocks)) return responder_.respond(request, wire::NumberReply{}), Status();
   return tier_->loader().load({std::string(load.blocks.namespace_name), std::move(keys),
                                std::chrono::milliseconds(load.max_ms), load.wait},
                               [this, request](bool is_accepted) {
@@ -60,13 +71,13 @@ Status ObjectStoreHandler::serve(RequestId request, const wire::LoadFromObjectSt
 template <class Request>
 Status ObjectStoreHandler::serve_after_invalidation(RequestId request, const Request& message,
                                                     std::string_view body,
-                                                    std::string_view namespace_name,
+                                                    const NamespaceSet& namespaces,
                                                     Clock::duration delay) {
   constexpr std::uint32_t kDefaultBudgetMs = 5000;
   const std::chrono::milliseconds budget(message.budget_ms != 0 ? message.budget_ms
                                                                 : kDefaultBudgetMs);
   return tier_->invalidate(
-      namespace_name, Clock::now() + (budget / 2),
+      namespaces, Clock::now() + (budget / 2),
       [this, request, delay, encoded = std::string(body)](const Status& invalidated) {
         if (invalidated.ok() && delay.count() > 0) {
           respond_now(request, wire::Progress{cluster::to_ms(delay)});
@@ -99,7 +110,8 @@ Status ObjectStoreHandler::serve_after_invalidation(RequestId request, const Req
 Status ObjectStoreHandler::serve(RequestId request, const wire::Invalidate& invalidate,
                                  std::string_view body) {
   if (!has_tier()) return next_.serve(request, invalidate, body);
-  return serve_after_invalidation(request, invalidate, body, invalidate.namespace_name, {});
+  TIFFIN_TRY(invalidate.namespaces.check());
+  return serve_after_invalidation(request, invalidate, body, invalidate.namespaces, {});
 }
 
 // Packs are immutable, and other nodes may be uploading the blocks. So the bucket loses the whole
@@ -109,7 +121,8 @@ Status ObjectStoreHandler::serve(RequestId request, const wire::Remove& remove,
                                  std::string_view body) {
   if (!has_tier() || remove.keys.scope.kind != KeyKind::kBlock)
     return next_.serve(request, remove, body);
-  return serve_after_invalidation(request, remove, body, remove.keys.scope.namespace_name,
+  return serve_after_invalidation(request, remove, body,
+                                  {std::string(remove.keys.scope.namespace_name)},
                                   Clock::duration(object_store::kConfirmationLifetime) * 5 / 4);
 }
 

@@ -36,13 +36,14 @@ class ObjectStoreHandler {
       TIFFIN_REQUIRES(store_mutex);
 
  private:
+  bool has_max_age(const wire::BlockKeys& blocks) TIFFIN_REQUIRES(store_mutex);
   Result<std::vector<object_store::BlockKey>> keys_of(const wire::BlockKeys& blocks) const;
   template <class Reply>
   void respond_now(RequestId request, const Reply& reply);
   // Invalidates the namespace in the bucket, waits for `delay`, and passes the request on.
   template <class Request>
   Status serve_after_invalidation(RequestId request, const Request& message, std::string_view body,
-                                  std::string_view namespace_name, Clock::duration delay);
+                                  const NamespaceSet& namespaces, Clock::duration delay);
 
   LockedStore& locked_store_;
   object_store::ObjectStoreTier* const tier_;

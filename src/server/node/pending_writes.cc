@@ -165,7 +165,7 @@ Status PendingWrites::check_quota(const wire::Reserve& reserve) const {
     bytes = (reserve.atomic ? bytes : 0) + footprint(item.size);
     if (bytes <= quota) continue;
     return invalid(
-        "'{}'{} needs {}, but namespace '{}' has a quota of {}; split it, or raise --quota",
+        "'{}'{} needs {}, but namespace '{}' is under a quota of {}; split it, or raise --quota",
         printable(item.key), reserve.atomic ? " with its group" : "", format_size(bytes),
         printable(reserve.scope.namespace_name), format_size(quota));
   }

@@ -143,7 +143,7 @@ bool RequestDispatcher::handle_administration(RequestId request, const wire::Fra
     case kGetMetrics:
       return dispatch<wire::GetMetrics>(request, frame.body);
     case kListNamespaces:
-      return dispatch<wire::ListNamespaces>(request, frame.body);
+      return delegate<wire::ListNamespaces>(*handler_, request, frame.body);
     case kReadEvents:
       return dispatch<wire::ReadEvents>(request, frame.body);
     case kListHidden:
@@ -300,19 +300,10 @@ Stats RequestDispatcher::gather_stats() {
 }
 
 Status RequestDispatcher::serve(RequestId request, const wire::GetMetrics& /*get_metrics*/) {
-  std::string text = metrics::render_metrics(gather_stats(), locked_store_.store().counts(),
-                                             monitor_.traffic, locked_store_.store().namespaces(),
-                                             locked_store_.store().placement().usage());
+  store::Store& store = locked_store_.store();
+  std::string text = metrics::render_metrics(gather_stats(), store.readers(), monitor_.traffic,
+                                             store.namespaces(), store.placement().usage());
   responder_.respond(request, wire::Metrics{std::move(text)});
-  return {};
-}
-
-Status RequestDispatcher::serve(RequestId request,
-                                const wire::ListNamespaces& /*list_namespaces*/) {
-  wire::NamespaceList reply;
-  for (NamespaceInfo& ns : locked_store_.store().namespaces())
-    reply.items.push_back({std::move(ns)});
-  responder_.respond(request, reply);
   return {};
 }
 

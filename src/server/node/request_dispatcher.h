@@ -64,8 +64,6 @@ class RequestDispatcher {
   Status serve(RequestId request, const wire::Demote& demote) TIFFIN_REQUIRES(store_mutex);
   Status serve(RequestId request, const wire::Count& count) TIFFIN_REQUIRES(store_mutex);
   Status serve(RequestId request, const wire::GetMetrics& get_metrics) TIFFIN_REQUIRES(store_mutex);
-  Status serve(RequestId request, const wire::ListNamespaces& list_namespaces)
-      TIFFIN_REQUIRES(store_mutex);
   Status serve(RequestId request, const wire::ReadEvents& read_events) TIFFIN_REQUIRES(store_mutex);
   Status serve(RequestId request, const wire::ListHidden& list) TIFFIN_REQUIRES(store_mutex);
   Status serve(RequestId request, const wire::DiscardHidden& discard) TIFFIN_REQUIRES(store_mutex);

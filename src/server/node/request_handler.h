@@ -32,6 +32,8 @@ class RequestHandler {
       TIFFIN_REQUIRES(store_mutex) = 0;
   virtual Status serve(RequestId request, const wire::List& list, std::string_view body)
       TIFFIN_REQUIRES(store_mutex) = 0;
+  virtual Status serve(RequestId request, const wire::ListNamespaces& list, std::string_view body)
+      TIFFIN_REQUIRES(store_mutex) = 0;
   virtual Status serve(RequestId request, const wire::Flush& flush, std::string_view body)
       TIFFIN_REQUIRES(store_mutex) = 0;
   virtual Status serve(RequestId request, const wire::ListNodes& list_nodes, std::string_view body)

@@ -8,6 +8,7 @@
 
 #include "protocol/wire/socket.h"
 #include "server/cluster/operations/read_handler.h"
+#include "server/node/authorization.h"
 #include "server/node/write_handler.h"
 #include "storage/memory/headroom.h"
 #include "util/log.h"
@@ -33,6 +34,11 @@ constexpr std::chrono::microseconds kNotificationInterval{200};
 // A put that overtakes the pre-faulting is several times slower, so a node that can finish it this
 // soon does so before it serves. A larger node serves at once.
 constexpr std::chrono::seconds kMaxPrefaultWait{5};
+
+Error revoked_error() {
+  return {Code::kUnavailable,
+          "the node no longer accepts this client's token; give it a current one"};
+}
 
 }  // namespace
 
@@ -122,7 +128,24 @@ bool Server::on_event(const epoll_event& event) {
   return true;
 }
 
-void Server::add_network_session(wire::Stream stream) {
+void Server::set_credentials(const Credentials& credentials) {
+  const StoreLock lock(locked_store_);
+  if (std::exchange(credentials_, credentials).secret != credentials.secret)
+    locked_store_.index_header().secret_epoch.set(locked_store_.index_header().secret_epoch.get() +
+                                                  1);
+  for (auto next = sessions_.begin(); next != sessions_.end();) {
+    auto& [id, session] = *next++;
+    if (!is_on_network(id) || credentials.accepted->still_accepts(session.caller)) continue;
+    // A request that is partly served ends first, since it may hold a part of a reservation.
+    while (session.continuation && !session.continuation()) {
+    }
+    reject(id, session, revoked_error());
+    close(id, session);
+  }
+  locked_store_.wakeup().notify();
+}
+
+void Server::add_network_session(wire::Stream stream, const transport::Caller& caller) {
   const SessionId id = kNetworkSessionBit | (random_uint64() % kNetworkSessionBit);
   StoreLock lock(locked_store_);
   // A member that has not joined serves only local clients, which check for invalidations first.
@@ -132,11 +155,19 @@ void Server::add_network_session(wire::Stream stream) {
   for (const Time deadline = Clock::now() + kOpenTimeout;
        !is_open() && locked_store_.wait_for_change(deadline);) {
   }
-  add_session(id, std::move(stream),
-              is_open() ? Status() : fail(Code::kUnavailable, "the node is starting; try again"));
+  Status admitted;
+  if (!is_open()) admitted = fail(Code::kUnavailable, "the node is starting; try again");
+  // The credentials may have changed since the handshake.
+  if (!credentials_.accepted->still_accepts(caller)) admitted = revoked_error();
+  add_session(id, {std::move(stream), caller}, admitted);
 }
 
 Status Server::serve(transport::Connection& connection, const transport::Message& message) {
+  if (const Status allowed = authorize(connection.caller().grant, message); !allowed.ok()) {
+    // A Write's payload follows it, and would be taken for the next request.
+    return message.type == transport::Write::kType ? connection.mark_broken(allowed.error())
+                                                   : allowed;
+  }
   if (message.type == transport::Read::kType) {
     if (const auto read = wire::decode<transport::Read>(message.body))
       return cluster::serve_read(locked_store_, {arena_.file().get(), arena_.data()}, connection,
@@ -177,16 +208,15 @@ void Server::accept_clients() {
       listener_.admits(*client)
           ? Status()
           : fail(Code::kUnavailable, "this node serves its own user only; give it a socket path");
-  add_session(++last_session_, wire::Stream(std::move(*client)), admitted);
+  add_session(++last_session_, {wire::Stream(std::move(*client))}, admitted);
 }
 
-void Server::add_session(SessionId id, wire::Stream stream, Status admitted) {
+void Server::add_session(SessionId id, Session session, Status admitted) {
   if (admitted.ok() && sessions_.size() >= kMaxSessions) {
     admitted =
         fail(Code::kUnavailable, "the node has {} clients, its limit; close some", kMaxSessions);
   }
-  if (admitted.ok()) admitted = poller_.add(stream.socket(), id * 2, EPOLLIN);
-  Session session{std::move(stream)};
+  if (admitted.ok()) admitted = poller_.add(session.stream.socket(), id * 2, EPOLLIN);
   if (admitted.ok()) {
     sessions_.emplace(id, std::move(session));
   } else {
@@ -241,8 +271,8 @@ bool Server::serve_frames(SessionId id, Session& session, Time until) {
       served = invalid("a frame exceeds {}", format_size(wire::kMaxBodyBytes));
     } else if (!session.is_established) {
       served = handle_hello(id, session, *frame);
-    } else if (!dispatcher_.handle(id, *frame)) {
-      served = invalid("a frame of type {} is malformed", static_cast<std::uint32_t>(frame->type));
+    } else {
+      served = serve_request(id, session, *frame);
     }
     if (!served.ok()) reject(id, session, served.error());
     session.continuation = responder_.take_continuation();
@@ -252,6 +282,34 @@ bool Server::serve_frames(SessionId id, Session& session, Time until) {
   return true;
 }
 
+// Fails only if the session must end.
+Status Server::serve_request(SessionId id, const Session& session, const wire::Frame& frame) {
+  if (const Status allowed = authorize(session.caller.grant, frame); !allowed.ok()) {
+    responder_.respond_with_error({id, frame.id}, allowed.error());
+  } else if (frame.type == wire::Type::kGetSecret && !is_on_network(id)) {
+    responder_.respond({id, frame.id},
+                       wire::Secret{cluster_member_ != nullptr ? credentials_.secret : "",
+                                    locked_store_.index_header().secret_epoch.get()});
+  } else if (!dispatcher_.handle(id, frame)) {
+    return invalid("a frame of type {} is malformed", static_cast<std::uint32_t>(frame.type));
+  }
+  return {};
+}
+
+// Whoever maps the arena can read and change all of it. So with tenants, any other client is sent
+// to the network port, where it must prove its token.
+Result<bool> Server::must_use_network(const Fd& socket, std::string_view key_id) {
+  if (!identity_.has_tenants) return false;
+  const uid_t user = wire::peer_of(socket).uid;
+  const bool is_trusted = user == 0 || user == ::geteuid();
+  if (key_id.empty()) {
+    if (is_trusted) return false;
+    return fail(Code::kUnavailable, "this node has tenants, so other users need a token; give one");
+  }
+  const transport::Keyring::Entry* const entry = credentials_.accepted->find(key_id);
+  return !is_trusted || entry == nullptr || entry->grant.is_confined();
+}
+
 Status Server::handle_hello(SessionId id, Session& session, const wire::Frame& hello) {
   const auto decoded = wire::decode<wire::Hello>(hello.body);
   if (hello.type != wire::Type::kHello || !decoded || decoded->magic != wire::kMagic) {
@@ -259,14 +317,26 @@ Status Server::handle_hello(SessionId id, Session& session, const wire::Frame& h
   }
   if (decoded->version != wire::kProtocolVersion)
     return wire::version_mismatch(decoded->version, wire::kProtocolVersion);
-  if (!is_on_network(id)) TIFFIN_TRY(check_may_map(session.stream.socket()));
+  if (!is_on_network(id)) {
+    const auto with_token = wire::decode<wire::HelloWithToken>(hello.body);
+    TIFFIN_LET(redirects,
+               must_use_network(session.stream.socket(), with_token ? with_token->key_id : ""));
+    if (redirects) {
+      session.stream.queue(hello.id, wire::Welcome{.redirect = identity_.address});
+      session.is_rejected = true;
+      return {};
+    }
+    TIFFIN_TRY(check_may_map(session.stream.socket()));
+  }
   session.is_established = true;
   wire::Welcome welcome{.capacity = locked_store_.capacity(),
                         .clustered = cluster_member_ != nullptr,
                         .session = id,
-                        .has_object_store = dispatcher_.has_object_store()};
+                        .has_object_store = dispatcher_.has_object_store(),
+                        .secret_epoch = locked_store_.index_header().secret_epoch.get(),
+                        .tenant = session.caller.grant.tenant};
   if (cluster_member_ != nullptr && !is_on_network(id)) {
-    welcome.secret = identity_.secret;
+    welcome.secret = credentials_.secret;
     welcome.tls = identity_.tls;
     welcome.plaintext = identity_.plaintext;
   }

@@ -33,15 +33,18 @@ class Server {
   // Shuts down the listener and every session's socket, so that no client waits for a response.
   void shut_down_sockets() TIFFIN_REQUIRES(store_mutex);
 
-  // These four are for other threads. No client is served before open().
+  // These five are for other threads. No client is served before open().
   Status open();
-  void add_network_session(wire::Stream stream);
+  // Also ends the sessions whose tokens are no longer accepted.
+  void set_credentials(const Credentials& credentials);
+  void add_network_session(wire::Stream stream, const transport::Caller& caller);
   Status serve(transport::Connection& connection, const transport::Message& message);
   void end_wait(RequestId request);
 
  private:
   struct Session {
     wire::Stream stream;
+    transport::Caller caller = {};  // For a session on the network.
     // Set for a local client by the handshake.
     std::unique_ptr<shm::ReaderTable> reader = nullptr;
     bool is_established = false;
@@ -56,12 +59,16 @@ class Server {
 
   bool on_event(const epoll_event& event) TIFFIN_REQUIRES(store_mutex);
   void accept_clients() TIFFIN_REQUIRES(store_mutex);
-  void add_session(SessionId id, wire::Stream stream, Status admitted) TIFFIN_REQUIRES(store_mutex);
+  void add_session(SessionId id, Session session, Status admitted) TIFFIN_REQUIRES(store_mutex);
   void on_socket(SessionId id, std::uint32_t events) TIFFIN_REQUIRES(store_mutex);
   void serve_session(SessionId id, Session& session) TIFFIN_REQUIRES(store_mutex);
   // Returns false if it stopped at `until` or in the middle of a request.
   bool serve_frames(SessionId id, Session& session, Time until) TIFFIN_REQUIRES(store_mutex);
   Status handle_hello(SessionId id, Session& session, const wire::Frame& hello)
+      TIFFIN_REQUIRES(store_mutex);
+  Status serve_request(SessionId id, const Session& session, const wire::Frame& frame)
+      TIFFIN_REQUIRES(store_mutex);
+  Result<bool> must_use_network(const Fd& socket, std::string_view key_id)
       TIFFIN_REQUIRES(store_mutex);
   Status check_may_map(const Fd& socket) const;
   Status share_memory(SessionId id, Session& session, std::string_view welcome)
@@ -80,6 +87,7 @@ class Server {
   Poller poller_;
   Responder responder_;
   RequestDispatcher dispatcher_;
+  Credentials credentials_ TIFFIN_GUARDED_BY(store_mutex);
   bool is_open_ TIFFIN_GUARDED_BY(store_mutex) = false;
   std::map<SessionId, Session> sessions_ TIFFIN_GUARDED_BY(store_mutex);
   SessionId last_session_ = 0;

@@ -219,9 +219,10 @@ Status StandaloneHandler::serve(RequestId request, const wire::Wait& wait,
 
 Status StandaloneHandler::serve(RequestId request, const wire::Invalidate& invalidate,
                                 std::string_view /*body*/) {
+  TIFFIN_TRY(invalidate.namespaces.check());
   TIFFIN_TRY(locked_store_.check_disk_backpressure());
   locked_store_.disk().after_erasures(responder_.respond_later(
-      request, wire::NumberReply{locked_store_.store().invalidate(invalidate.namespace_name)}));
+      request, wire::NumberReply{locked_store_.store().invalidate(invalidate.namespaces)}));
   return {};
 }
 
@@ -229,16 +230,26 @@ Status StandaloneHandler::serve(RequestId request, const wire::List& list,
                                 std::string_view /*body*/) {
   std::vector<ObjectInfo> objects;
   wire::Listing reply;
-  reply.cursor = locked_store_.store().list(list.scope, list.prefix, list.cursor, objects);
+  reply.cursor =
+      locked_store_.store().list(list.scope, list.prefix, list.cursor, objects, list.is_nested);
   for (ObjectInfo& object : objects) reply.items.push_back({std::move(object)});
   responder_.respond(request, reply);
   return {};
 }
 
-Status StandaloneHandler::serve(RequestId request, const wire::Flush& /*flush*/,
+Status StandaloneHandler::serve(RequestId request, const wire::ListNamespaces& list,
+                                std::string_view /*body*/) {
+  responder_.respond(
+      request, wire::NamespaceList::of(locked_store_.store().namespaces(list.namespace_name)));
+  return {};
+}
+
+Status StandaloneHandler::serve(RequestId request, const wire::Flush& flush,
                                 std::string_view /*body*/) {
   TIFFIN_TRY(locked_store_.check_disk_backpressure());
-  locked_store_.disk().flush(responder_.respond_later(request, wire::NumberReply{}));
+  const auto respond = responder_.respond_later(request, wire::NumberReply{});
+  flush.only_zeroes ? locked_store_.disk().zero_removed(respond)
+                    : locked_store_.disk().flush(respond);
   return {};
 }
 

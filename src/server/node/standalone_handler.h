@@ -36,6 +36,8 @@ class StandaloneHandler final : public RequestHandler {
                std::string_view body) override TIFFIN_REQUIRES(store_mutex);
   Status serve(RequestId request, const wire::List& list, std::string_view body) override
       TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::ListNamespaces& list, std::string_view body) override
+      TIFFIN_REQUIRES(store_mutex);
   Status serve(RequestId request, const wire::Flush& flush, std::string_view body) override
       TIFFIN_REQUIRES(store_mutex);
   Status serve(RequestId request, const wire::ListNodes& list_nodes, std::string_view body) override

@@ -1,10 +1,24 @@
 #include "server/node/subscribers.h"
 
 namespace tiffin::node {
+namespace {
+
+wire::Events only_within(std::string_view root, wire::Events batch) {
+  if (root.empty()) return batch;
+  std::erase_if(batch.items, [&](const std::string& encoded) {
+    const auto event = wire::decode<wire::EventRecord>(encoded).value_or(wire::EventRecord{});
+    return event.type != EventType::kGap && event.type != EventType::kSynced &&
+           !is_within(event.space, root);
+  });
+  return batch;
+}
+
+}  // namespace
 
 Status Subscribers::add(RequestId request, const wire::ReadEvents& read) {
-  const wire::Events batch = log_.read(read.cursor, read.resync);
-  if (read.wait_ms == 0 || !batch.items.empty() || batch.next.listing != 0) {
+  const wire::Events batch = only_within(read.namespace_name, log_.read(read.cursor, read.resync));
+  if (read.wait_ms == 0 || !batch.items.empty() || batch.next.sequence != log_.last_sequence() ||
+      batch.next.listing != 0) {
     responder_.respond(request, batch);
     return {};
   }
@@ -14,7 +28,8 @@ Status Subscribers::add(RequestId request, const wire::ReadEvents& read) {
   }
   const std::chrono::milliseconds wait =
       std::min<std::chrono::milliseconds>(std::chrono::milliseconds(read.wait_ms), kMaxEventWait);
-  waiting_[request] = {batch.next, read.resync, Clock::now() + wait};
+  waiting_[request] = {batch.next, read.resync, Clock::now() + wait,
+                       std::string(read.namespace_name)};
   return {};
 }
 
@@ -31,7 +46,8 @@ Time Subscribers::advance(Time now) {
       due = std::min(due, waiting.deadline);
       return false;
     }
-    responder_.respond(request, log_.read(waiting.cursor, waiting.resync));
+    responder_.respond(request,
+                       only_within(waiting.root, log_.read(waiting.cursor, waiting.resync)));
     return true;
   });
   return due;

@@ -27,6 +27,7 @@ class Subscribers {
     EventCursor cursor;
     bool resync;
     Time deadline;
+    std::string root;
   };
 
   metrics::EventLog& log_;

@@ -25,12 +25,30 @@ std::uint64_t epoch_of_etag(std::string_view etag) {
   return kernels::hash(std::as_bytes(std::span(etag)), 0) | 1U;
 }
 
-Epochs::Known Epochs::known(const NamespaceDigest& digest) {
+Epochs::Known Epochs::known(std::string_view namespace_name) {
+  Known known{{digest_of(namespace_name)}};
+  for (const NamespaceSet& set : NamespaceSet::all_containing(namespace_name))
+    known.markers.push_back({marker_of(set)});
   const std::scoped_lock lock(mutex_);
-  const auto found = states_.find(digest);
-  if (found == states_.end()) return {{digest}};
-  const State& state = found->second;
-  return {{digest, state.epoch}, state.since, state.written < state.invalidations};
+  for (NamespaceEpoch& marker : known.markers) {
+    const auto found = states_.find(marker.digest);
+    if (found == states_.end()) continue;
+    const State& state = found->second;
+    marker.epoch = state.epoch;
+    known.scope.epoch ^= state.epoch;
+    known.since = std::max(known.since, state.since);
+    known.is_ending = known.is_ending || state.written < state.invalidations;
+  }
+  return known;
+}
+
+std::uint64_t Epochs::epoch_in(const Markers& markers, std::string_view namespace_name) {
+  std::uint64_t epoch = 0;
+  for (const NamespaceSet& set : NamespaceSet::all_containing(namespace_name)) {
+    if (const auto found = markers.find(marker_of(set)); found != markers.end())
+      epoch ^= found->second;
+  }
+  return epoch;
 }
 
 void Epochs::apply_listing(const Markers& markers, Time listed_at) {
@@ -136,26 +154,30 @@ void Epochs::begin_read(const NamespaceDigest& digest, State& state) {
   });
 }
 
-bool Epochs::confirm(const NamespaceEpoch& scope, Time not_before) {
+// All markers must be confirmed at one moment, since a confirmation is relied on only briefly.
+bool Epochs::confirm(const Known& known, Time not_before) {
   const Time deadline = Clock::now() + std::chrono::seconds(4);
   for (std::unique_lock lock(mutex_); !is_stopped_; changed_.wait_until(lock, deadline)) {
-    State& state = states_[scope.digest];
     const Time now = Clock::now();
-    if (state.epoch != scope.epoch || state.written < state.invalidations) return false;
-    if (state.confirmed_at >= std::max(not_before, now - kConfirmationLifetime)) {
+    bool is_confirmed = true;
+    for (const auto& [digest, epoch] : known.markers) {
+      State& state = states_[digest];
+      if (state.epoch != epoch || state.written < state.invalidations) return false;
+      const bool is_recent =
+          state.confirmed_at >= std::max(not_before, now - kConfirmationLifetime);
+      if (!is_recent && state.failed_at >= not_before) return false;
+      is_confirmed = is_confirmed && is_recent;
       // Renewing it early keeps a long load from waiting.
-      if (now - state.confirmed_at > Clock::duration(kConfirmationLifetime) / 2)
-        begin_read(scope.digest, state);
-      return true;
+      if (!is_recent || now - state.confirmed_at > Clock::duration(kConfirmationLifetime) / 2)
+        begin_read(digest, state);
     }
-    if (state.failed_at >= not_before) return false;
+    if (is_confirmed) return true;
     if (now >= deadline) {
       context_.health.record_failure();
       context_.errors.add(ErrorLog::kRead, "check a namespace's epoch",
                           {Code::kUnavailable, "requests take over a second; check the server"});
       return false;
     }
-    begin_read(scope.digest, state);
   }
   return false;
 }

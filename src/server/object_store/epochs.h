@@ -1,10 +1,11 @@
 // The namespaces' epochs, by which an invalidation reaches every node that shares the bucket.
 //
-// An invalidation overwrites the namespace's marker in the bucket with random bytes, and the epoch
-// is a hash of the marker's ETag. Two rules then keep an invalidated block from returning:
+// An invalidation overwrites the marker of its set of namespaces with random bytes. A namespace's
+// epoch combines the hashed ETags of the markers of all sets that contain it. Two rules then keep
+// an invalidated block from returning:
 // - A block is uploaded only under the epoch that this node knew when the block was put. An epoch
 //   cannot be known before it has begun, so an old block never gets a new epoch.
-// - A load reads the marker again before it commits anything.
+// - A load reads the markers again before it commits anything.
 #pragma once
 
 #include <map>
@@ -31,12 +32,14 @@ class Epochs {
     NamespaceEpoch scope;
     Generation since = 0;  // Blocks that were put in this generation or later belong to the epoch.
     bool is_ending = false;  // This node has yet to write the marker of an invalidation.
+    std::vector<NamespaceEpoch> markers;  // The parts of the epoch.
   };
 
   explicit Epochs(Context& context) : context_(context) {}
 
   Generation generation() const { return generation_; }
-  Known known(const NamespaceDigest& digest);
+  Known known(std::string_view namespace_name);
+  static std::uint64_t epoch_in(const Markers& markers, std::string_view namespace_name);
   // `markers` are all that the bucket had at `listed_at`, or later.
   void apply_listing(const Markers& markers, Time listed_at);
 
@@ -48,9 +51,9 @@ class Epochs {
 
   // Starts a read of the marker, so that confirm() will not have to wait for as long.
   void begin_confirming(const NamespaceDigest& digest);
-  // Returns whether a recent read of the marker, which began at `not_before` or later, has shown
-  // this epoch. Waits for one if necessary, for up to 4 s.
-  bool confirm(const NamespaceEpoch& scope, Time not_before);
+  // Returns whether recent reads of the markers, which began at `not_before` or later, have shown
+  // this epoch. Waits for them if necessary, for up to 4 s.
+  bool confirm(const Known& known, Time not_before);
   // Call it after Bucket::cancel().
   void stop();
 

@@ -39,7 +39,7 @@ Status Loader::find(std::string namespace_name, std::vector<BlockKey> keys,
   return enqueue(count, [this, name = std::move(namespace_name), keys = std::move(keys),
                          callback = std::move(callback)] {
     std::vector<std::uint32_t> sizes;
-    for (const RecordLocation& location : locate(epochs_.known(digest_of(name)), keys))
+    for (const RecordLocation& location : locate(epochs_.known(name), keys))
       sizes.push_back(location.size);
     callback(sizes);
   });
@@ -65,7 +65,7 @@ std::vector<RecordLocation> Loader::locate(const Epochs::Known& epoch,
 bool Loader::start(const LoadRequest& request, const Completion& completion) {
   if (!context_.health.is_available()) return false;
   const auto load = std::make_shared<const Load>(
-      Load{request.namespace_name, epochs_.known(digest_of(request.namespace_name)), Clock::now()});
+      Load{request.namespace_name, epochs_.known(request.namespace_name), Clock::now()});
   std::vector<BlockKey> keys = request.keys;
   drop_present(*load, keys, completion);
   std::vector<PackRange> ranges = plan_ranges(*load, keys);
@@ -87,7 +87,7 @@ bool Loader::start(const LoadRequest& request, const Completion& completion) {
     ++declined_loads_;
     return false;
   }
-  epochs_.begin_confirming(load->epoch.scope.digest);
+  for (const NamespaceEpoch& marker : load->epoch.markers) epochs_.begin_confirming(marker.digest);
   for (PackRange& range : ranges) {
     const auto read = std::make_shared<Read>(Read{std::move(range), {}});
     const bool is_queued = reads_.add([this, load, read] {

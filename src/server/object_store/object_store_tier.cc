@@ -43,10 +43,10 @@ ObjectStoreTier::ObjectStoreTier(LockedStore& locked_store, std::unique_ptr<s3::
   context_.request_sync = [this] { synchronizer_.wake(); };
   locked_store.set_object_store_url(bucket_->url());
   locked_store.store().watch(upload_queue_);
-  locked_store.store().set_invalidation_listener([this](std::string_view name) {
+  locked_store.store().set_invalidation_listener([this](const NamespaceSet& namespaces) {
     reader_.on_invalidate();
     // Blocks that are put before this node knows the new epoch cannot be uploaded.
-    epochs_.begin_confirming(digest_of(name));
+    epochs_.begin_confirming(marker_of(namespaces));
   });
 }
 

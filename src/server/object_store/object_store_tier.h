@@ -33,10 +33,10 @@ class ObjectStoreTier {
   void stop();
 
   Loader& loader() { return loader_; }
-  // Makes the namespace's blocks in the bucket invalid, and calls back on another thread.
-  Status invalidate(std::string_view namespace_name, Time deadline,
+  // Makes the namespaces' blocks in the bucket invalid, and calls back on another thread.
+  Status invalidate(const NamespaceSet& namespaces, Time deadline,
                     const std::function<void(Status)>& callback) {
-    return epochs_.advance(digest_of(namespace_name), deadline, callback);
+    return epochs_.advance(marker_of(namespaces), deadline, callback);
   }
   Stats stats() const TIFFIN_REQUIRES(store_mutex);
 

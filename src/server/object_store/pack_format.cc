@@ -73,6 +73,17 @@ NamespaceDigest digest_of(std::string_view namespace_name) {
   return fmt::format("{:02x}", fmt::join(std::span(digest).first(16), ""));
 }
 
+NamespaceDigest marker_of(const NamespaceSet& namespaces) {
+  const std::string suffix = namespaces.suffix();
+  if (suffix.empty()) return digest_of(namespaces.name);
+  return "set-" + digest_of(suffix + '\n' + namespaces.name);
+}
+
+std::string namespace_in(std::string_view head) {
+  const auto header = read_header<PackHeader>(head);
+  return {header.namespace_name.data(), header.namespace_bytes};
+}
+
 Fingerprinter::Fingerprinter(const NamespaceEpoch& scope)
     : seed_(kernels::hash(bytes_of(scope.digest), scope.epoch)) {}
 

@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "util/namespaces.h"
 #include "util/sizes.h"
 
 namespace tiffin::object_store {
@@ -26,6 +27,8 @@ inline std::string_view view_of(const BlockKey& key) { return {key.data(), key.s
 // A cryptographic digest of a namespace's name, in hexadecimal.
 using NamespaceDigest = std::string;
 NamespaceDigest digest_of(std::string_view namespace_name);
+// The name of the set's marker. For a single namespace it is that namespace's digest.
+NamespaceDigest marker_of(const NamespaceSet& namespaces);
 
 // A namespace between two invalidations.
 struct NamespaceEpoch {
@@ -69,6 +72,8 @@ struct TableEntry {
 // Returns nothing unless `head` is intact, and belongs to a pack of this name and size.
 std::optional<std::vector<TableEntry>> parse_table(std::string_view head, const PackName& name,
                                                    std::uint64_t pack_bytes);
+// Returns the name of the namespace, for a head that parse_table() has accepted.
+std::string namespace_in(std::string_view head);
 
 struct Block {
   BlockKey key{};

@@ -37,9 +37,11 @@ void PackIndex::apply_listing(std::span<const ListedPack> packs, const std::stri
   publish_usage();
 }
 
-void PackIndex::add_uploaded(const ListedPack& pack, std::span<const TableEntry> table) {
+void PackIndex::add_uploaded(const ListedPack& pack, const std::string& namespace_name,
+                             std::span<const TableEntry> table) {
   const std::scoped_lock lock(mutex_);
   index_blocks(add(pack), table);
+  packs_by_epoch_[pack.name.scope].namespace_name = namespace_name;
   publish_usage();
 }
 
@@ -48,7 +50,9 @@ std::optional<ListedPack> PackIndex::begin_table_read() {
   while (!unread_.empty()) {
     const std::string_view name = unread_.extract(unread_.begin()).value();
     const ListedPack& pack = packs_.at(name).listed;
-    if (records_ + pack.name.blocks > max_blocks_ && !indexed_.empty() && name > *indexed_.rbegin())
+    // Even a pack that is too old to index is read for its namespace, which an invalidation needs.
+    if (records_ + pack.name.blocks > max_blocks_ && !indexed_.empty() &&
+        name > *indexed_.rbegin() && packs_by_epoch_.at(pack.name.scope).namespace_name)
       continue;
     ++table_reads_;
     return pack;
@@ -58,10 +62,12 @@ std::optional<ListedPack> PackIndex::begin_table_read() {
 }
 
 void PackIndex::end_table_read(const PackName& name,
-                               std::optional<std::span<const TableEntry>> table) {
+                               std::optional<std::span<const TableEntry>> table,
+                               std::optional<std::string> namespace_name) {
   const std::scoped_lock lock(mutex_);
   --table_reads_;
   if (const auto found = packs_.find(name.format()); found != packs_.end()) {
+    if (namespace_name) packs_by_epoch_.at(name.scope).namespace_name = std::move(namespace_name);
     if (table) {
       index_blocks(found->second, *table);
     } else {
@@ -84,14 +90,13 @@ void PackIndex::erase_block(const std::string& pack, std::uint64_t fingerprint) 
   if (found != shard.end() && *found->second.pack->key == pack) shard.erase(found);
 }
 
-std::vector<std::string> PackIndex::erase_invalidated(
-    const std::function<std::uint64_t(const NamespaceDigest&)>& epoch_of, Time known_at) {
+std::vector<std::string> PackIndex::erase_invalidated(const HasEnded& has_ended, Time known_at) {
   std::vector<std::string> names;
   {
     const std::scoped_lock lock(mutex_);
     for (const auto& [scope, packs] : packs_by_epoch_) {
-      if (scope.epoch == epoch_of(scope.digest)) continue;
-      for (const std::string_view name : packs) {
+      if (!has_ended(scope, packs.namespace_name)) continue;
+      for (const std::string_view name : packs.names) {
         if (packs_.at(name).known_since < known_at) names.emplace_back(name);
       }
     }
@@ -134,7 +139,7 @@ PackIndex::Pack& PackIndex::add(const ListedPack& listed) {
   const std::string_view name = *key;
   const auto [pack, is_new] = packs_.try_emplace(name, Pack{key, listed, Clock::now(), {}});
   if (is_new) {
-    packs_by_epoch_[listed.name.scope].insert(name);
+    packs_by_epoch_[listed.name.scope].names.insert(name);
     unread_.insert(name);
     bytes_ += listed.bytes;
     charged_bytes_ += charge_of(pack->second);
@@ -174,8 +179,8 @@ PackIndex::Packs::iterator PackIndex::erase(Packs::iterator pack) {
   unindex_blocks(pack->second);
   unread_.erase(pack->first);
   const auto epoch = packs_by_epoch_.find(pack->second.listed.name.scope);
-  epoch->second.erase(pack->first);
-  if (epoch->second.empty()) packs_by_epoch_.erase(epoch);
+  epoch->second.names.erase(pack->first);
+  if (epoch->second.names.empty()) packs_by_epoch_.erase(epoch);
   bytes_ -= pack->second.listed.bytes;
   charged_bytes_ -= charge_of(pack->second);
   return packs_.erase(pack);

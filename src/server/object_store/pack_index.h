@@ -45,18 +45,22 @@ class PackIndex {
   // them, and erases the others that were known by then. An empty `last` stands for the end.
   void apply_listing(std::span<const ListedPack> packs, const std::string& after,
                      const std::string& last, Time listed_at);
-  void add_uploaded(const ListedPack& pack, std::span<const TableEntry> table);
+  void add_uploaded(const ListedPack& pack, const std::string& namespace_name,
+                    std::span<const TableEntry> table);
   // Returns the newest pack whose table is unread. Each call of it needs a call of
   // end_table_read().
   std::optional<ListedPack> begin_table_read();
   // Without a table, the pack is offered again. A corrupt pack has an empty one.
-  void end_table_read(const PackName& name, std::optional<std::span<const TableEntry>> table);
+  void end_table_read(const PackName& name, std::optional<std::span<const TableEntry>> table,
+                      std::optional<std::string> namespace_name = {});
   void erase_pack(const std::string& name);
   void erase_block(const std::string& pack, std::uint64_t fingerprint);
 
+  // The namespace's name is known once a pack of the epoch has been read.
+  using HasEnded =
+      std::function<bool(const NamespaceEpoch&, const std::optional<std::string>& name)>;
   // Erases the packs that were known at `known_at` and whose epoch has ended. Returns their names.
-  std::vector<std::string> erase_invalidated(
-      const std::function<std::uint64_t(const NamespaceDigest&)>& epoch_of, Time known_at);
+  std::vector<std::string> erase_invalidated(const HasEnded& has_ended, Time known_at);
   // Erases the oldest packs until the rest fit. If there were any, returns the name after which all
   // packs are over the limit.
   std::optional<std::string> enforce_limit(std::uint64_t limit);
@@ -87,6 +91,10 @@ class PackIndex {
     const Pack* pack;
     std::uint32_t record;
   };
+  struct EpochPacks {
+    std::optional<std::string> namespace_name;
+    std::set<std::string_view> names;
+  };
   using Packs = std::map<std::string_view, Pack>;  // Newest first. The keys point into the packs.
   // Sharded, so that growing the table never takes long.
   using Shard = std::unordered_map<std::uint64_t, Position>;
@@ -105,7 +113,7 @@ class PackIndex {
   const std::uint64_t max_blocks_;
   mutable std::mutex mutex_;  // Guards all but `usage_`.
   Packs packs_;
-  std::map<NamespaceEpoch, std::set<std::string_view>> packs_by_epoch_;
+  std::map<NamespaceEpoch, EpochPacks> packs_by_epoch_;
   std::set<std::string_view> unread_;
   std::set<std::string_view> indexed_;
   std::vector<Shard> shards_ = std::vector<Shard>(kShards);

@@ -80,7 +80,7 @@ bool RangeReader::store_records(const Load& load, const std::string& pack,
   // An invalidation writes its marker before it reaches the store. If it reached the store after
   // the blocks were reserved, the commit discards them. If before, this check sees the marker.
   const bool is_current =
-      epochs_.confirm(load.epoch.scope, std::max(load.started_at, invalidated_at_.load()));
+      epochs_.confirm(load.epoch, std::max(load.started_at, invalidated_at_.load()));
   if (is_current && !verified.empty()) commit_(load.namespace_name, std::move(verified));
 
   const StoreLock lock(locked_store);

@@ -82,11 +82,11 @@ Status Synchronizer::sync() {
   epochs_.apply_listing(markers, listed_at);
   epochs_.retry_markers();
 
-  const auto epoch_of = [&](const NamespaceDigest& digest) {
-    const auto found = markers.find(digest);
-    return found != markers.end() ? found->second : 0;
+  // Which sets contain a namespace follows only from its name, so a pack waits until that is known.
+  const auto has_ended = [&](const NamespaceEpoch& scope, const std::optional<std::string>& name) {
+    return name && scope.epoch != (markers.empty() ? 0 : Epochs::epoch_in(markers, *name));
   };
-  for (std::string& name : context_.index.erase_invalidated(epoch_of, listed_at))
+  for (std::string& name : context_.index.erase_invalidated(has_ended, listed_at))
     delete_later(std::move(name));
   const std::uint64_t limit = context_.size_limit;
   const std::optional<std::string> last_kept =
@@ -259,8 +259,9 @@ void Synchronizer::read_tables() {
       context_.errors.add(ErrorLog::kCorrupt, "use a pack",
                           invalid("{} is corrupt; its blocks are misses", key));
     }
-    context_.index.end_table_read(pack->name,
-                                  table ? std::span(*table) : std::span<const TableEntry>());
+    context_.index.end_table_read(
+        pack->name, table ? std::span(*table) : std::span<const TableEntry>(),
+        table ? std::optional(namespace_in(head->value_or(""))) : std::nullopt);
   }
 }
 

@@ -75,6 +75,7 @@ void Uploader::run() {
   for (const StoreLock lock(context_.locked_store); !is_stopped_;) {
     std::optional<Batch> batch = queue_.take();
     if (!batch) return;
+    if (context_.locked_store.store().limits().max_age_of(batch->namespace_name)) continue;
     uploading_bytes_ += batch->bytes;
     {
       const StoreUnlock unlock(context_.locked_store);
@@ -85,7 +86,7 @@ void Uploader::run() {
 }
 
 void Uploader::upload(Batch& batch) {
-  const Epochs::Known known = epochs_.known(digest_of(batch.namespace_name));
+  const Epochs::Known known = epochs_.known(batch.namespace_name);
   // A block whose pack will soon be deleted is uploaded again, since it is still in use.
   const std::vector<RecordLocation> stored = context_.index.find(known.scope, batch.keys);
   std::vector<BlockKey> keys;
@@ -104,7 +105,9 @@ void Uploader::upload(Batch& batch) {
     bytes += add_blocks(pack, batch, rest.first(count), known.since, batch.bytes - bytes);
     rest = rest.subspan(count);
   }
-  if (bytes > 0) (put_pack(known.scope, pack) ? uploaded_bytes_ : abandoned_bytes_) += bytes;
+  if (bytes > 0)
+    (put_pack(batch.namespace_name, known.scope, pack) ? uploaded_bytes_ : abandoned_bytes_) +=
+        bytes;
 }
 
 std::uint64_t Uploader::add_blocks(PackBuilder& pack, const Batch& batch,
@@ -143,17 +146,18 @@ std::uint64_t Uploader::add_blocks(PackBuilder& pack, const Batch& batch,
   return bytes;
 }
 
-bool Uploader::put_pack(const NamespaceEpoch& scope, PackBuilder& pack) {
+bool Uploader::put_pack(const std::string& namespace_name, const NamespaceEpoch& scope,
+                        PackBuilder& pack) {
   const std::string_view bytes = pack.finish();
   const Time deadline = Clock::now() + kMaxRetryTime;
   for (unsigned attempt = 0; !is_stopped_ && Clock::now() < deadline; ++attempt) {
-    if (epochs_.known(scope.digest).scope != scope) return false;
+    if (epochs_.known(namespace_name).scope != scope) return false;
     const PackName name{unix_ms(), scope, static_cast<std::uint32_t>(pack.table().size()),
                         random_uint64()};
     const auto put = context_.bucket.put(key_of_pack(name.format()), bytes, kOneAttempt);
     if (put.ok()) {
       written_bytes_ += bytes.size();
-      context_.index.add_uploaded({name, bytes.size()}, pack.table());
+      context_.index.add_uploaded({name, bytes.size()}, namespace_name, pack.table());
       if (context_.index.usage().bytes > context_.size_limit) context_.request_sync();
       return true;
     }

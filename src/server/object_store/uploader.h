@@ -24,7 +24,7 @@ class Uploader {
   // Adds blocks of up to `max_bytes`, and returns their size.
   std::uint64_t add_blocks(PackBuilder& pack, const Batch& batch, std::span<const BlockKey> keys,
                            Epochs::Generation since, std::uint64_t max_bytes);
-  bool put_pack(const NamespaceEpoch& scope, PackBuilder& pack);
+  bool put_pack(const std::string& namespace_name, const NamespaceEpoch& scope, PackBuilder& pack);
 
   Context& context_;
   Epochs& epochs_;

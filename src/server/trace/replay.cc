@@ -51,9 +51,9 @@ struct ScaledStore {
     constexpr std::uint64_t kSpareSlots = 64;
     const std::uint64_t slots = (2 * ((all_tiers / unit) + headroom)) + kSpareSlots;
     TIFFIN_LET(index, shm::Writer::create(static_cast<std::uint32_t>(slots), 0));
-    auto store = std::make_unique<store::Store>(std::span(arena.mapping.data(), bytes),
-                                                memory::one_segment(bytes), std::move(index),
-                                                make_policy, 1);
+    auto store =
+        std::make_unique<store::Store>(std::span(arena.mapping.data(), bytes),
+                                       memory::one_segment(bytes), std::move(index), make_policy);
     // A namespace that lost its last block would be recreated, with new fingerprints for its keys.
     store->retain_namespace(kReplayScope.namespace_name);
     return std::make_unique<ScaledStore>(

@@ -9,6 +9,9 @@
 namespace tiffin::disk {
 namespace {
 
+constexpr std::uint64_t kHasPutTime = std::uint64_t{1} << 63U;
+constexpr std::uint32_t kYear2020 = 1'577'836'800;  // In Unix time.
+
 // Every cell of a record but the first starts with this, so a key is never mistaken for a record.
 constexpr char kContinuation = '+';
 constexpr std::size_t kContinuationBytes = kCellBytes - 1;
@@ -83,6 +86,22 @@ bool is_valid(const Record& record) {
 }  // namespace
 
 std::uint64_t checksum(std::span<const std::byte> bytes) { return kernels::hash(bytes, 0); }
+
+std::uint32_t RecordState::put_time() const {
+  if ((times & kHasPutTime) == 0) return 0;
+  return static_cast<std::uint32_t>((times & ~kHasPutTime) >> 32U) + kYear2020;
+}
+
+std::uint64_t RecordState::soft_until_ms() const {
+  return (times & kHasPutTime) != 0 ? (times & UINT32_MAX) * 1000 : times;
+}
+
+void RecordState::set_times(std::uint32_t put_time, std::uint64_t soft_until_ms) {
+  times = put_time < kYear2020
+              ? soft_until_ms
+              : kHasPutTime | std::uint64_t{put_time - kYear2020} << 32U |
+                    std::min<std::uint64_t>(divide_up(soft_until_ms, 1000), UINT32_MAX);
+}
 
 std::uint64_t total_bytes(std::span<const Piece> pieces) {
   std::uint64_t total = 0;

@@ -86,7 +86,14 @@ enum class RecordType : std::uint8_t { kObject = 1, kNamespace = 2 };
 
 // The part of a record that is rewritten in place. It has a checksum of its own.
 struct RecordState {
-  std::uint64_t soft_until_ms = 0;  // When a soft pin expires, in Unix time.
+  // These are Unix times. The put time, in seconds, is 0 if it is unknown.
+  std::uint32_t put_time() const;
+  std::uint64_t soft_until_ms() const;
+  void set_times(std::uint32_t put_time, std::uint64_t soft_until_ms);
+
+  // With the top bit set, the next 31 bits have the put time in seconds since 2020, and the low 32
+  // the Unix time in seconds at which a soft pin expires. Otherwise it has only that expiry, in ms.
+  std::uint64_t times = 0;
   Pin pin = Pin::kNone;
   std::uint8_t sealed = 0;          // Set once all of its commit group is durable.
   std::uint8_t extra_replicas = 0;  // The replicas that a cluster keeps in addition to the first.

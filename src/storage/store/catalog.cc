@@ -148,11 +148,30 @@ void Catalog::leave_placeholder(Slot slot) {
       slot, needs_placeholder ? create_placeholder(object.namespace_id, key) : kNoSlot);
 }
 
-std::uint64_t Catalog::invalidate(std::string_view ns) {
-  const NamespaceId id = objects_.namespaces().find(ns);
-  if (id == kNoNamespace) return 0;
-  for (Watcher* watcher : tiers_.watchers()) watcher->on_invalidate(ns);
-  return objects_.namespaces().invalidate(id);
+std::uint64_t Catalog::invalidate(const NamespaceSet& namespaces) {
+  std::uint64_t count = 0;
+  for (const NamespaceId id : objects_.namespaces().find_all(namespaces)) {
+    const std::string name = objects_.namespaces().name_of(id);
+    for (Watcher* watcher : tiers_.watchers()) watcher->on_invalidate(name);
+    count += objects_.namespaces().invalidate(id);
+  }
+  return count;
+}
+
+// An invalidated object has no namespace, and keeps its charge until it is freed.
+void Catalog::update_charge(Slot slot) {
+  if (!(objects_.has_value(slot) || objects_.is_reserved(slot)) || objects_.is_invalidated(slot))
+    return;
+  Quotas& quotas = tiers_.quotas();
+  const std::string ns = objects_.namespace_of(slot);
+  if (quotas.find(ns) == quotas.account_of(slot)) return;
+  const eviction::Item item = tiers_.item_of(slot);
+  if (objects_.is_stored(slot) && quotas.covers(slot)) quotas.remove(item, false);
+  quotas.release(slot, item.bytes);
+  quotas.charge(slot, ns, item.bytes);
+  if (!objects_.is_stored(slot) || !quotas.covers(slot)) return;
+  quotas.admit(item);
+  tiers_.update_evictability(slot);
 }
 
 void Catalog::collect_retired() {
@@ -185,6 +204,8 @@ void Catalog::set_pin(Slot slot, const PinRequest& pin) {
   Object& object = objects_[slot];
   if (object.pin == Pin::kHard) --objects_.occupancy().hard_pinned_objects;
   if (pin.pin == Pin::kHard) ++objects_.occupancy().hard_pinned_objects;
+  if (object.pin == Pin::kSoft) objects_.occupancy().soft_pinned_bytes -= objects_.size_of(slot);
+  if (pin.pin == Pin::kSoft) objects_.occupancy().soft_pinned_bytes += objects_.size_of(slot);
   object.pin = pin.pin;
   if (pin.pin == Pin::kSoft) {
     soft_pins_.set(slot, pin.soft_until);

@@ -74,6 +74,7 @@ class Catalog {
   void set_element_bytes(Slot slot, unsigned bytes) {
     objects_[slot].element_bytes_log2 = static_cast<unsigned>(std::countr_zero(bytes)) & 3U;
   }
+  void set_put_time(Slot slot, PutTime time) { objects_.set_put_time(slot, time); }
   void mark_as_from_client(Slot slot) { objects_[slot].is_from_client = true; }
   // Stores a reserved object. If the key exists and not `overwrite`, discards it and returns false.
   bool publish(Slot slot, bool overwrite, const PinRequest& pin);
@@ -83,8 +84,10 @@ class Catalog {
   void hide(Slot slot);
   // Fails if the key has another value or the namespace has been invalidated.
   bool reveal(Slot slot);
-  // Takes constant time. Returns the number of objects that the namespace had.
-  std::uint64_t invalidate(std::string_view ns);
+  // Takes constant time for each namespace. Returns the number of objects that they had.
+  std::uint64_t invalidate(const NamespaceSet& namespaces);
+  // Moves the slot's charge to the quota that covers it now. It accepts any number as `slot`.
+  void update_charge(Slot slot);
   void retain_namespace(std::string_view ns) {
     objects_.namespaces().retain(objects_.namespaces().find_or_create(ns));
   }

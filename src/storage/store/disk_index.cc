@@ -19,9 +19,9 @@ milliseconds unix_time() {
 PinRequest pin_of(const disk::RecordState& state) {
   if (state.pin != Pin::kSoft) return {state.pin};
   const auto now = static_cast<std::uint64_t>(unix_time().count());
-  if (state.soft_until_ms <= now) return {};
+  if (state.soft_until_ms() <= now) return {};
   const auto longest = static_cast<std::uint64_t>(milliseconds(kMaxSoftPinTtl).count());
-  return {Pin::kSoft, Clock::now() + milliseconds(std::min(state.soft_until_ms - now, longest))};
+  return {Pin::kSoft, Clock::now() + milliseconds(std::min(state.soft_until_ms() - now, longest))};
 }
 
 void DiskIndex::begin_group(std::span<const Slot> slots) {
@@ -274,11 +274,13 @@ disk::RecordState DiskIndex::state_of(Slot slot) {
                           .sealed = !unsealed_.contains(copies_[slot].group),
                           .extra_replicas = static_cast<std::uint8_t>(objects_[slot].replicas - 1),
                           .hidden = objects_[slot].hidden};
+  std::uint64_t soft_until_ms = 0;
   if (state.pin == Pin::kSoft) {
     const auto left =
         std::chrono::ceil<milliseconds>(catalog_.soft_pins().expiry_of(slot) - Clock::now());
-    state.soft_until_ms = static_cast<std::uint64_t>((unix_time() + left).count());
+    soft_until_ms = static_cast<std::uint64_t>((unix_time() + left).count());
   }
+  state.set_times(objects_.put_time_of(slot), soft_until_ms);
   return state;
 }
 

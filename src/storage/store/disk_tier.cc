@@ -211,6 +211,13 @@ void DiskTier::flush(Callback callback) {
   });
 }
 
+void DiskTier::zero_removed(const Callback& callback) {
+  if (!scrubber_.has_work()) return callback({});
+  after_recovery([this, callback] {
+    writes_.after_writes([this, callback](const Status&) { scrubber_.after_pass(callback); });
+  });
+}
+
 void DiskTier::flush_queued(const ResultCheck& check_result, const Callback& callback) {
   if (!scrubber_.has_work()) return persist(check_result, callback, disk::kIoAttempts);
   // A removed value's disk space is freed only when its write has completed.

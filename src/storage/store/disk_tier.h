@@ -75,6 +75,8 @@ class DiskTier final : public Catalog::Observer {
   void after_erasures(std::span<const std::string_view> keys, Callback callback);
   // Calls back once all committed objects are durable and removed values are zeroed, or on failure.
   void flush(Callback callback);
+  // Does only the zeroing.
+  void zero_removed(const Callback& callback);
   // Calls back once those of the objects that are still stored are durable, or on failure.
   void make_durable(std::span<const Slot> slots, const Callback& callback);
   bool is_durable(Slot slot);

@@ -169,23 +169,30 @@ Space Evictor::make_hole(std::uint64_t size, NumaNodeId preferred, WorkBudget& b
   return hole_maker_.advance(size, preferred, budget);
 }
 
-Progress Evictor::make_space_in(const Quotas::Account& account, std::uint64_t size,
-                                WorkBudget& budget) {
-  if (const Progress fits = could_fit_in(account, size, budget); fits != Progress::kDone)
+Progress Evictor::make_space_in(const Quotas::Account& account, QuotaBound bound,
+                                std::uint64_t size, WorkBudget& budget) {
+  if (const Progress fits = could_fit_in(account, bound, size, budget); fits != Progress::kDone)
     return fits;
-  while (account.used + size > account.limit) {
-    if (budget.is_spent()) return Progress::kPending;
-    const Progress evicted = evict_from(account);
-    if (evicted == Progress::kFailed) return evicted;
-    budget.spend(evicted == Progress::kPending ? WorkBudget::kSliceSteps : 1);
+  for (const Quotas::Account* each = &account; each != nullptr; each = each->parent) {
+    while (each->total.bytes + size > each->*bound) {
+      if (budget.is_spent()) return Progress::kPending;
+      const Progress evicted = evict_from(*each);
+      if (evicted == Progress::kFailed) return evicted;
+      budget.spend(evicted == Progress::kPending ? WorkBudget::kSliceSteps : 1);
+    }
   }
   return Progress::kDone;
 }
 
-Progress Evictor::could_fit_in(const Quotas::Account& account, std::uint64_t size,
+Progress Evictor::could_fit_in(const Quotas::Account& account, QuotaBound bound, std::uint64_t size,
                                WorkBudget& budget) {
-  return reclaim_until(
-      [&account, size] { return account.unevictable_bytes + size <= account.limit; }, budget);
+  const auto fits = [&] {
+    for (const Quotas::Account* each = &account; each != nullptr; each = each->parent) {
+      if (each->total.unevictable_bytes + size > each->*bound) return false;
+    }
+    return true;
+  };
+  return reclaim_until(std::ref(fits), budget);
 }
 
 Progress Evictor::evict_from(const Quotas::Account& account) {
@@ -196,7 +203,7 @@ Progress Evictor::evict_from(const Quotas::Account& account) {
     return true;
   };
   const VictimSearch::Step step =
-      quota_searches_[&account].advance([&] { return Quotas::victim(account); }, skip);
+      account.search.advance([&] { return Quotas::victim(account); }, skip);
   requeue(step.skipped);
   if (step.progress != Progress::kDone) return step.progress;
   ++quota_evictions_;

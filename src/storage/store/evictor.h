@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
-#include <map>
 #include <span>
 
 #include "storage/store/catalog.h"
@@ -13,6 +12,12 @@
 #include "storage/store/victim_search.h"
 
 namespace tiffin::store {
+
+// Which bound of a quota a new value must stay within.
+using QuotaBound = std::uint64_t Quotas::Account::*;
+inline constexpr QuotaBound kWithinShare = &Quotas::Account::share;
+// For a value that is moving here. It still counts on the node that it comes from.
+inline constexpr QuotaBound kWithinLimit = &Quotas::Account::limit;
 
 class Evictor {
  public:
@@ -36,10 +41,12 @@ class Evictor {
   // make_space() evicts instead of moving objects while less than this is free.
   std::uint64_t slack_for_moves() const { return footprint(slack_for_moves_); }
 
-  // Evicts from the namespace until `size` more bytes fit in its quota.
-  Progress make_space_in(const Quotas::Account& account, std::uint64_t size, WorkBudget& budget);
-  // Like could_fit(), but for the quota.
-  Progress could_fit_in(const Quotas::Account& account, std::uint64_t size, WorkBudget& budget);
+  // Evicts until `size` more bytes fit in the quota and in those that enclose it.
+  Progress make_space_in(const Quotas::Account& account, QuotaBound bound, std::uint64_t size,
+                         WorkBudget& budget);
+  // Like could_fit(), but for those quotas.
+  Progress could_fit_in(const Quotas::Account& account, QuotaBound bound, std::uint64_t size,
+                        WorkBudget& budget);
   // Evicts one object of the namespace. Fails if none is evictable.
   Progress evict_from(const Quotas::Account& account);
 
@@ -91,7 +98,6 @@ class Evictor {
   std::deque<Slot> skipped_;
   VictimSearch entry_search_;
   VictimSearch disk_search_;
-  std::map<const Quotas::Account*, VictimSearch> quota_searches_;
   bool has_been_full_ = false;
   std::uint64_t demotions_ = 0;
   std::uint64_t evictions_ = 0;

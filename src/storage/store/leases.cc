@@ -17,7 +17,7 @@ LeaseId Leases::open(Origin origin, Time until, std::size_t keys) {
   if (leased_keys_ + ended_keys_ + keys > kMaxLeasedKeys) return LeaseId::kNone;
   if (const LeaseId known = find(origin); known != LeaseId::kNone) return known;
   if (leases_.size() >= kMaxLeases) return LeaseId::kNone;
-  const LeaseId id{next_id_++};
+  const LeaseId id = new_id();
   leases_.emplace(id, Lease{origin, until, {}});
   by_origin_.emplace(origin, id);
   by_expiry_.emplace(until, id);

@@ -12,6 +12,7 @@
 
 #include "storage/store/catalog.h"
 #include "storage/store/id_set.h"
+#include "util/random.h"
 
 namespace tiffin::store {
 
@@ -23,9 +24,10 @@ class Leases {
   // The ids of the owner's connection and of the request that created the lease.
   using Origin = std::pair<std::uint64_t, std::uint64_t>;
 
-  // Ids count up from `first_id`, so that an id from before a restart does not match a new lease.
-  Leases(Catalog& catalog, std::uint64_t first_id) : catalog_(catalog), next_id_(first_id) {}
+  explicit Leases(Catalog& catalog) : catalog_(catalog) {}
 
+  // Whoever has a lease's id may end it, so ids are random. None is 0, or has the sign bit.
+  static LeaseId new_id() { return LeaseId{(random_uint64() >> 2U) + 1}; }
   static Time expiry_after(std::uint64_t ttl_ms);
   static Error limit_error();
 
@@ -67,7 +69,6 @@ class Leases {
 
   Catalog& catalog_;
   const ObjectTable& objects_ = catalog_.objects();
-  std::uint64_t next_id_;
   std::map<LeaseId, Lease> leases_;
   std::map<Origin, LeaseId> by_origin_;
   std::set<std::pair<Time, LeaseId>> by_expiry_;

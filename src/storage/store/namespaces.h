@@ -4,6 +4,8 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <set>
 #include <string_view>
 #include <vector>
 
@@ -12,6 +14,7 @@
 #include "tiffin/monitor.h"
 #include "util/chunked_array.h"
 #include "util/key.h"
+#include "util/namespaces.h"
 
 namespace tiffin::store {
 
@@ -25,6 +28,7 @@ class Namespaces {
       : index_(index), on_end_(std::move(on_end)) {}
 
   NamespaceId find(std::string_view name) const;
+  std::vector<NamespaceId> find_all(const NamespaceSet& set) const;
   std::string name_of(NamespaceId id) const { return index_.table().key_of(namespaces_[id].entry); }
   // Creating a namespace uses one index entry. The caller must retain() it at once.
   NamespaceId find_or_create(std::string_view name);
@@ -50,12 +54,11 @@ class Namespaces {
   std::uint64_t hidden_objects() const { return hidden_objects_; }
   std::uint64_t visible_objects() const { return visible_objects_; }
   std::uint32_t visible_count() const { return visible_count_; }
-  std::uint64_t& bytes_in(NamespaceId id, Tier tier) {
-    return namespaces_[id].bytes[static_cast<std::size_t>(tier)];
-  }
-  NamespaceInfo usage_of(NamespaceId id) const;
-  // An upper bound for iterating over ids. is_valid() selects those that are in use.
-  NamespaceId highest_id() const { return namespaces_.highest(); }
+  void count_bytes(NamespaceId id, Tier tier, std::uint64_t bytes, bool adds);
+  // The usage of a namespace includes that of its salted namespaces.
+  NamespaceInfo usage_of(std::string_view name) const;
+  // Returns up to `limit` of the namespaces within `root`, or of all if it is empty.
+  std::vector<NamespaceInfo> usage_within(std::string_view root, std::size_t limit) const;
 
   // Makes every key in it unreachable, in constant time. Returns how many objects it had.
   std::uint64_t invalidate(NamespaceId id);
@@ -64,6 +67,14 @@ class Namespaces {
   shm::Slot any_invalid_member() const;
 
  private:
+  // A namespace that is not salted, with its salted ones. It exists as long as any of them is
+  // valid.
+  struct Family {
+    std::set<NamespaceId> ids;
+    std::uint64_t objects = 0;
+    std::array<std::uint64_t, 2> bytes{};  // By tier.
+  };
+  using Families = std::map<std::string, Family, std::less<>>;
   struct Namespace {
     std::uint64_t generation = 0;
     shm::Slot entry = shm::kNoSlot;  // Its name's entry, until it is invalidated.
@@ -72,6 +83,7 @@ class Namespaces {
     std::uint32_t hidden = 0;  // How many of the members are hidden.
     std::uint32_t slots = 0;
     std::array<std::uint64_t, 2> bytes{};  // By tier.
+    Family* family = nullptr;              // Until it is invalidated.
   };
   struct Links {
     shm::Slot previous;
@@ -79,10 +91,15 @@ class Namespaces {
   };
 
   void unpublish(NamespaceId id);
+  // Calls `visit` for each family within `root`, until it returns false.
+  template <class Visit>
+  void visit_within(std::string_view root, Visit visit) const;
 
   shm::Writer& index_;
   std::function<void(NamespaceId)> on_end_;
   Slab<Namespace> namespaces_;
+  Families families_;
+  std::set<std::pair<std::string, NamespaceId>> by_salt_;
   ChunkedArray<Links> links_;
   std::vector<NamespaceId> invalid_with_members_;
   std::uint64_t last_generation_ = 0;

@@ -17,6 +17,15 @@ using shm::Slot;
 using KeyStateId = std::uint32_t;
 inline constexpr KeyStateId kNoKeyState = 0;
 
+// When a value was put, in seconds of Unix time. Its copies on disk and on other nodes keep it.
+using PutTime = std::uint32_t;
+// For a value that a release without put times has written. It counts as older than any limit.
+inline constexpr PutTime kUnknownPutTime = 1;
+
+inline PutTime put_time_now() {
+  return static_cast<PutTime>(wall_time().time_since_epoch() / std::chrono::seconds(1));
+}
+
 enum class State : std::uint8_t { kFree, kReserved, kStored, kRetired, kPlaceholder };
 
 enum class DiskCopy : std::uint8_t { kNone, kQueued, kWriting, kWritten };
@@ -55,6 +64,7 @@ struct Object {
 struct PinRequest {
   Pin pin = Pin::kNone;
   Time soft_until{};
+  bool keeps_stronger = false;  // See wire::PinSetting.
 };
 
 struct Occupancy {
@@ -63,6 +73,7 @@ struct Occupancy {
   // Hard-pinned or leased, and neither on disk nor queued for it.
   std::uint64_t unevictable_bytes = 0;
   std::uint64_t hard_pinned_objects = 0;
+  std::uint64_t soft_pinned_bytes = 0;
 };
 
 }  // namespace tiffin::store

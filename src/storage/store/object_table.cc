@@ -58,12 +58,14 @@ Slot ObjectTable::create(const Object& object, std::string_view key, std::uint64
   const Slot slot =
       index_.prepare(namespaces_.domain(object.namespace_id, object.kind), key, offset, size);
   objects_.extend_to(slot) = object;
+  put_times_.extend_to(slot);
   namespaces_.retain(object.namespace_id);
   return slot;
 }
 
 void ObjectTable::erase(Slot slot) {
   objects_.erase(slot);
+  put_times_.erase(slot);
   if (!value_ids_.empty()) value_ids_.erase(slot);
 }
 

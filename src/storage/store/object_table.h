@@ -34,12 +34,15 @@ class ObjectTable {
   NamespaceId find_namespace(std::string_view name) const;
   Slot highest_slot() const { return index_.highest_slot(); }
 
-  // These three accept any number as `slot`. Live means stored, and neither hidden nor invalidated.
+  // These four accept any number as `slot`. Live means stored, and neither hidden nor invalidated.
   bool is_stored(Slot slot) const {
     return objects_.covers(slot) && objects_[slot].state == State::kStored;
   }
   bool is_live(Slot slot) const {
     return is_stored(slot) && !objects_[slot].hidden && !is_invalidated(slot);
+  }
+  bool is_reserved(Slot slot) const {
+    return objects_.covers(slot) && objects_[slot].state == State::kReserved;
   }
   bool has_value(Slot slot) const {
     return is_stored(slot) || (objects_.covers(slot) && objects_[slot].state == State::kRetired);
@@ -61,6 +64,8 @@ class ObjectTable {
   // until the object is erased, so it is for large values.
   std::uint64_t value_id_of(Slot slot) const;
   std::uint64_t size_of(Slot slot) const { return index_.table().entry(slot).size(); }
+  // 0 for a value that has yet to be committed, unless it is a copy.
+  PutTime put_time_of(Slot slot) const { return put_times_[slot]; }
   // The bytes that the object takes in the arena.
   std::uint64_t footprint_of(Slot slot) const {
     return objects_[slot].extent != memory::kNoExtent ? footprint(size_of(slot)) : 0;
@@ -101,6 +106,7 @@ class ObjectTable {
   // Allocates an index entry for the object, but does not link it.
   Slot create(const Object& object, std::string_view key, std::uint64_t size);
   void erase(Slot slot);
+  void set_put_time(Slot slot, PutTime time) { put_times_[slot] = time; }
   ValueMove& move() { return move_; }
   void track_hidden(Slot slot, bool hidden);
   Object& operator[](Slot slot) { return objects_[slot]; }
@@ -120,6 +126,7 @@ class ObjectTable {
   std::byte* arena_;
   Namespaces namespaces_;
   ChunkedArray<Object> objects_;
+  ChunkedArray<PutTime> put_times_;
   KeyStates key_states_{objects_};
   std::set<Slot> hidden_;
   Occupancy occupancy_;

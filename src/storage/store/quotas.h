@@ -1,4 +1,5 @@
-// Accounts for the byte quotas of namespaces. Each quota has its own eviction policy.
+// Accounts for the byte quotas of namespaces. A quota covers the namespaces that lie within its
+// own, so an object may count against several. The innermost one's eviction policy tracks it.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +9,7 @@
 #include <string_view>
 
 #include "storage/eviction/policy.h"
+#include "storage/store/victim_search.h"
 #include "util/chunked_array.h"
 
 namespace tiffin::store {
@@ -15,31 +17,46 @@ namespace tiffin::store {
 // An object is charged from its reservation until its slot is freed, once for all tiers.
 class Quotas {
  public:
-  struct Account {
-    std::uint64_t limit = 0;
-    std::uint64_t used = 0;
+  struct Usage {
+    std::uint64_t bytes = 0;
     std::uint64_t unevictable_bytes = 0;
+  };
+  struct Account {
+    std::uint64_t limit = 0;  // 0 once the quota has been removed, while objects are still charged.
+    std::uint64_t share = 0;  // The part of the limit that this node of a cluster may use.
+    std::uint64_t bytes_elsewhere = 0;  // What the cluster's other nodes use.
+    Usage own;                          // Of the objects that have no quota further in.
+    Usage total;
+    Account* parent = nullptr;      // The nearest enclosing quota.
+    std::vector<Account*> members;  // This account, and all within it.
     // Created on first use. It tracks indices into `slots`, which keeps its tables small.
     std::unique_ptr<eviction::EvictionPolicy> policy;
     Slab<shm::Slot> slots;
+    mutable VictimSearch search;
   };
   using Accounts = std::map<std::string, Account, std::less<>>;
+  using Limits = std::map<std::string, std::uint64_t>;
 
   explicit Quotas(eviction::PolicyFactory make_policy) : make_policy_(std::move(make_policy)) {}
 
-  // Call it before the namespace has objects.
-  void set(const std::string& ns, std::uint64_t bytes) { accounts_[ns].limit = bytes; }
+  // Replaces all quotas. Returns whether objects may now be charged to the wrong accounts.
+  bool set(const Limits& limits);
+  // Forgets the removed quotas that have no objects left.
+  void prune();
+  void set_share(std::string_view name, std::uint64_t share, std::uint64_t bytes_elsewhere);
   const Accounts& accounts() const { return accounts_; }
-  const Account* find(std::string_view ns) const;
+  // Returns the innermost quota that covers the namespace, or null.
+  const Account* find(std::string_view ns) const { return innermost(ns); }
   // Returns kNoSlot if none of the account's objects is evictable.
   static shm::Slot victim(const Account& account);
 
   // All of these do nothing for a namespace that has no quota.
   void charge(shm::Slot slot, std::string_view ns, std::uint64_t bytes);
   void release(shm::Slot slot, std::uint64_t bytes);
-  bool covers(shm::Slot slot) const {
-    return charges_.covers(slot) && charges_[slot].account != nullptr;
+  const Account* account_of(shm::Slot slot) const {
+    return charges_.covers(slot) ? charges_[slot].account : nullptr;
   }
+  bool covers(shm::Slot slot) const { return account_of(slot) != nullptr; }
 
   // These require covers(slot).
   void admit(eviction::Item item);
@@ -55,8 +72,12 @@ class Quotas {
     bool is_unevictable = false;
   };
 
+  Account* innermost(std::string_view ns) const;
+  void link();
+
   eviction::PolicyFactory make_policy_;
   Accounts accounts_;
+  std::map<std::string_view, Account*> active_;  // The accounts that have a limit.
   ChunkedArray<Charge> charges_;
 };
 

@@ -1,10 +1,12 @@
-// Tracks the shared-memory reader tables of all connected clients.
+// Tracks the shared-memory reader tables of all connected clients, and sums the counts of all
+// clients.
 #pragma once
 
 #include <algorithm>
 #include <vector>
 
 #include "protocol/shm/reader_table.h"
+#include "storage/store/namespace_reads.h"
 
 namespace tiffin::store {
 
@@ -14,7 +16,7 @@ class Readers {
 
   // Drops a disconnected client's references, and keeps its counters.
   void detach(shm::ReaderTable& table) {
-    detached_counts_ += table.collect_counts();
+    collect(table);
     std::erase(tables_, &table);
   }
 
@@ -23,17 +25,40 @@ class Readers {
     return std::ranges::any_of(tables_, [&](auto* table) { return table->is_referenced(slot); });
   }
 
-  shm::Counts counts() const {
-    shm::Counts sum = detached_counts_;
-    for (auto* table : tables_) sum += table->collect_counts();
-    return sum;
+  // These count what a client has not written to a reader table.
+  void count(std::string_view ns, shm::LookupResult result, const shm::ReadAmount& amount) {
+    counts_.reads[result] += amount;
+    by_namespace_.of(ns).reads[result] += amount;
   }
+  void count(std::string_view ns, const shm::NamespaceCounts& counts) {
+    counts_.reads += counts.reads;
+    by_namespace_.of(ns) += counts;
+  }
+  void count(const shm::FinishedCall& call) {
+    counts_.add(call, [](std::uint64_t& counter, std::uint64_t amount) {
+      counter = shm::saturating_add(counter, amount);
+    });
+  }
+
+  // Adds what the clients have counted since the last call to the two sums below.
+  void collect_all() {
+    for (shm::ReaderTable* const table : tables_) collect(*table);
+  }
+  const shm::Counts& counts() const { return counts_; }
+  const NamespaceReads& by_namespace() const { return by_namespace_; }
 
   const std::vector<shm::ReaderTable*>& tables() const { return tables_; }
 
  private:
+  void collect(shm::ReaderTable& table) {
+    counts_ += table.take_counts();
+    table.take_namespace_counts(
+        [this](std::string_view ns, const shm::NamespaceCounts& counts) { count(ns, counts); });
+  }
+
   std::vector<shm::ReaderTable*> tables_;
-  shm::Counts detached_counts_;
+  shm::Counts counts_;
+  NamespaceReads by_namespace_;
 };
 
 }  // namespace tiffin::store

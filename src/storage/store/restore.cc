@@ -120,6 +120,7 @@ class Restorer {
     const Slot slot = context_.catalog.restore(scope, record.key(), parent, head.size,
                                                pin_of(head.state), hidden);
     context_.catalog.set_cluster_version(slot, cluster_version_of(record), head.group != 0);
+    context_.catalog.set_put_time(slot, std::max(head.state.put_time(), kUnknownPutTime));
     context_.catalog.set_element_bytes(slot, 1U << head.element_bytes_log2);
     const auto compressed_bytes =
         static_cast<std::uint32_t>(head.is_compressed != 0 ? record.payload_bytes() : 0);
@@ -153,7 +154,7 @@ class Restorer {
 
   void trim_to_quotas() {
     for (const auto& [name, account] : context_.catalog.tiers().quotas().accounts()) {
-      while (account.used > account.limit &&
+      while (account.limit != 0 && account.total.bytes > account.limit &&
              context_.evictor.evict_from(account) != Progress::kFailed)
         count_step();
     }

@@ -13,7 +13,7 @@ constexpr std::uint64_t kHitsPerTurn = 512;
 }  // namespace
 
 Store::Store(std::span<std::byte> arena, const memory::Segments& segments, shm::Writer index,
-             const PolicyFactory& make_policy, std::uint64_t first_lease_id)
+             const PolicyFactory& make_policy)
     : index_(std::move(index)),
       allocator_(arena.size(), memory::boundaries_of(segments)),
       placement_(allocator_, segments),
@@ -21,7 +21,7 @@ Store::Store(std::span<std::byte> arena, const memory::Segments& segments, shm::
       compactor_(catalog_, index_, allocator_, arena.data()),
       evictor_(catalog_, allocator_, placement_, compactor_),
       disk_(catalog_, evictor_, placement_, allocator_.capacity()),
-      leases_(catalog_, first_lease_id) {}
+      leases_(catalog_) {}
 
 void Store::detach(shm::ReaderTable& reader) {
   drain_access_log();
@@ -88,7 +88,7 @@ Store::EvictionGuard::~EvictionGuard() {
 Progress Store::may_fit(std::string_view ns, std::uint64_t bytes, WorkBudget& budget) {
   if (const Quotas::Account* const account = tiers_.quotas().find(ns)) {
     const Progress fits =
-        await_ended_leases(evictor_.could_fit_in(*account, bytes, budget), budget);
+        await_ended_leases(evictor_.could_fit_in(*account, kWithinShare, bytes, budget), budget);
     if (fits == Progress::kFailed) ++quota_refusals_;
     if (fits != Progress::kDone) return fits;
   }
@@ -103,8 +103,10 @@ Progress Store::await_ended_leases(Progress result, WorkBudget& budget) {
 }
 
 std::uint64_t Store::quota_of(std::string_view ns) const {
-  const Quotas::Account* const account = tiers_.quotas().find(ns);
-  return account != nullptr ? account->limit : 0;
+  std::uint64_t lowest = 0;
+  for (const Quotas::Account* each = quotas().find(ns); each != nullptr; each = each->parent)
+    lowest = lowest == 0 ? each->limit : std::min(lowest, each->limit);
+  return lowest;
 }
 
 bool Store::has_free_bytes(std::uint64_t bytes) {
@@ -140,10 +142,11 @@ std::vector<Slot> Store::coldest(std::uint64_t bytes, std::size_t max_objects) {
 }
 
 Reserved Store::try_reserve(const Scope& scope, std::string_view key, std::string_view parent,
-                            std::uint64_t size, NumaNodeId preferred, WorkBudget& budget) {
+                            std::uint64_t size, NumaNodeId preferred, WorkBudget& budget,
+                            QuotaBound bound) {
   if (const Quotas::Account* const account = tiers_.quotas().find(scope.namespace_name)) {
-    const Progress made =
-        await_ended_leases(evictor_.make_space_in(*account, footprint(size), budget), budget);
+    const Progress made = await_ended_leases(
+        evictor_.make_space_in(*account, bound, footprint(size), budget), budget);
     if (made == Progress::kFailed) ++quota_refusals_;
     if (made != Progress::kDone) return {.is_pending = made == Progress::kPending};
   }
@@ -175,7 +178,9 @@ std::vector<bool> Store::commit(std::span<const Slot> slots, const CommitOptions
   std::vector<Slot> group;
   stored.reserve(slots.size());
   group.reserve(slots.size());
+  const PutTime now = put_time_now();
   for (const Slot slot : slots) {
+    if (objects_.put_time_of(slot) == 0) catalog_.set_put_time(slot, now);
     constexpr std::size_t kAhead = shm::Writer::kMaxPrefetched;
     if (const auto rest = slots.subspan(stored.size()); stored.size() % kAhead == 0)
       index_.prefetch(rest.first(std::min(rest.size(), kAhead)));
@@ -210,6 +215,9 @@ void Store::set_replicas(Slot slot, std::uint8_t replicas) {
 bool Store::set_pin(const Scope& scope, std::string_view key, const PinRequest& pin) {
   const Slot slot = objects_.find(scope, key);
   if (slot == kNoSlot) return false;
+  const bool ends_later =
+      pin.pin == Pin::kSoft && catalog_.soft_pins().expiry_of(slot) >= pin.soft_until;
+  if (pin.keeps_stronger && (objects_[slot].pin == Pin::kHard || ends_later)) return true;
   catalog_.set_pin(slot, pin);
   disk_.on_state_change(slot);
   return true;
@@ -226,10 +234,10 @@ bool Store::reveal(Slot slot) {
   return true;
 }
 
-std::uint64_t Store::invalidate(std::string_view ns) {
+std::uint64_t Store::invalidate(const NamespaceSet& namespaces) {
   disk_.on_invalidate();
-  if (invalidation_listener_) invalidation_listener_(ns);
-  return catalog_.invalidate(ns);
+  if (invalidation_listener_) invalidation_listener_(namespaces);
+  return catalog_.invalidate(namespaces);
 }
 
 void Store::demote(const Scope& scope, std::span<const std::string_view> keys,
@@ -255,10 +263,10 @@ void Store::demote(const Scope& scope, std::span<const std::string_view> keys,
 bool Store::lease(LeaseId id, const Scope& scope, std::string_view key, bool read_ahead) {
   const Slot slot = objects_.find(scope, key);
   if (slot == kNoSlot) {
-    count(objects_.miss_reason(scope, key), {.keys = 1});
+    readers_.count(scope.namespace_name, objects_.miss_reason(scope, key), {.keys = 1});
     return false;
   }
-  count(objects_.hit_tier_of(slot), {1, objects_.size_of(slot)});
+  readers_.count(scope.namespace_name, objects_.hit_tier_of(slot), {1, objects_.size_of(slot)});
   lease(id, slot, read_ahead);
   return true;
 }
@@ -279,18 +287,19 @@ void Store::end_lease(LeaseId id, const Scope& scope, std::span<const std::strin
 }
 
 std::uint32_t Store::list(const Scope& scope, std::string_view prefix, std::uint32_t cursor,
-                          std::vector<ObjectInfo>& objects) const {
+                          std::vector<ObjectInfo>& objects, bool is_nested) const {
   const NamespaceId ns = objects_.namespaces().find(scope.namespace_name);
-  if (ns == kNoNamespace || cursor > index_.highest_slot()) return 0;
+  if ((ns == kNoNamespace && !is_nested) || cursor > index_.highest_slot()) return 0;
   const Slot end = cursor + kSlotsPerListing;
   for (Slot slot = cursor; slot < end; ++slot) {
-    if (!objects_.is_stored(slot)) continue;
+    if (!objects_.is_live(slot)) continue;
     const Object& object = objects_[slot];
-    if (object.namespace_id != ns || object.kind != scope.kind || object.hidden) continue;
+    if (object.kind != scope.kind) continue;
+    std::string name = is_nested ? objects_.namespace_of(slot) : "";
+    if (is_nested ? !is_within(name, scope.namespace_name) : object.namespace_id != ns) continue;
     std::string key = objects_.key_of(slot);
-    if (key.starts_with(prefix)) {
-      objects.push_back({std::move(key), objects_.size_of(slot), object.pin});
-    }
+    if (key.starts_with(prefix))
+      objects.push_back({std::move(key), objects_.size_of(slot), object.pin, std::move(name)});
   }
   return end > index_.highest_slot() ? 0 : end;
 }
@@ -308,42 +317,54 @@ Time Store::maintain(Time now) {
   constexpr std::uint64_t kStepsPerObject = 2;  // Its disk record is erased too.
   while (!budget.is_spent() && (catalog_.expire_one(now) || evictor_.reclaim_invalid()))
     budget.spend(kStepsPerObject);
+  const std::uint64_t expired = limits_.expired_objects();
+  const Time limits_due = disk_.is_starting() ? Time::max() : limits_.maintain(now);
+  if (limits_.expired_objects() != expired) disk_.on_remove();
   if (budget.is_spent() || has_undrained_hits_ || !has_collected || is_evicting) return now;
-  return std::min(leases_due, catalog_.next_expiry());
+  return std::min({leases_due, limits_due, catalog_.next_expiry()});
 }
 
-void Store::count(const shm::FinishedCall& call) {
-  server_counts_.add(call, [](std::uint64_t& counter, std::uint64_t amount) {
-    counter = shm::saturating_add(counter, amount);
-  });
+const Readers& Store::readers() {
+  readers_.collect_all();
+  return readers_;
 }
 
-shm::Counts Store::counts() const {
-  shm::Counts counts = readers_.counts();
-  counts += server_counts_;
-  return counts;
-}
-
-std::vector<NamespaceInfo> Store::namespaces() const {
-  const Namespaces& namespaces = objects_.namespaces();
-  std::vector<NamespaceInfo> listed;
-  for (const auto& [name, account] : tiers_.quotas().accounts()) {
-    const NamespaceId id = namespaces.find(name);
-    listed.push_back(id != kNoNamespace ? namespaces.usage_of(id) : NamespaceInfo{name});
-    listed.back().quota_bytes = account.limit;
-  }
-  for (NamespaceId id = 1; id <= std::min(namespaces.highest_id(), kMaxListedNamespaces); ++id) {
-    if (!namespaces.is_valid(id)) continue;
-    NamespaceInfo usage = namespaces.usage_of(id);
-    if (quota_of(usage.name) == 0) listed.push_back(std::move(usage));
-  }
-  std::ranges::stable_sort(listed, std::greater(),
+void sort_largest_first(std::vector<NamespaceInfo>& namespaces) {
+  std::ranges::stable_sort(namespaces, std::greater(),
                            [](const NamespaceInfo& ns) { return ns.memory_bytes + ns.disk_bytes; });
+}
+
+std::vector<NamespaceInfo> Store::namespaces(std::string_view root) {
+  std::vector<NamespaceInfo> listed;
+  const Quotas::Accounts& accounts = quotas().accounts();
+  for (const auto& [name, account] : accounts) {
+    if (account.limit == 0 || !(root.empty() || is_within(name, root))) continue;
+    NamespaceInfo& ns = listed.emplace_back(objects_.namespaces().usage_of(name));
+    ns.quota_bytes = account.limit;
+    ns.quota_used_bytes = shm::saturating_add(account.total.bytes, account.bytes_elsewhere);
+  }
+  for (NamespaceInfo& ns : objects_.namespaces().usage_within(root, kMaxListedNamespaces)) {
+    const auto account = accounts.find(ns.name);
+    if (account == accounts.end() || account->second.limit == 0) listed.push_back(std::move(ns));
+  }
+  const NamespaceReads::Entries& counted = readers().by_namespace().entries();
+  for (NamespaceInfo& ns : listed) {
+    const auto found = counted.find(ns.name);
+    if (found == counted.end()) continue;
+    const shm::ReadAmount hits = found->second.reads.hits();
+    const shm::ReadAmount misses = found->second.reads.misses();
+    ns.hit_keys = hits.keys;
+    ns.hit_tokens = hits.tokens;
+    ns.missed_keys = misses.keys;
+    ns.missed_tokens = misses.tokens;
+    ns.saved_microseconds = found->second.saved_microseconds;
+  }
+  sort_largest_first(listed);
   return listed;
 }
 
-Stats Store::stats() const {
-  const shm::Counts counted = counts();
+Stats Store::stats() {
+  const shm::Counts& counted = readers().counts();
   const shm::ReadAmount hits = counted.reads.hits();
   const shm::ReadAmount misses = counted.reads.misses();
   const Occupancy& occupancy = objects_.occupancy();
@@ -362,6 +383,7 @@ Stats Store::stats() const {
       {"hard_pinned_objects", occupancy.hard_pinned_objects},
       {"hidden_objects", objects_.namespaces().hidden_objects()},
       {"soft_pinned_objects", std::uint64_t{catalog_.soft_pins().size()}},
+      {"soft_pinned_bytes", occupancy.soft_pinned_bytes},
       {"leases", leases_.count()},
       {"leased_keys", leases_.leased_keys()},
       {"hits", hits.keys},
@@ -382,6 +404,7 @@ Stats Store::stats() const {
       {"evictions", evictor_.evictions()},
       {"evicted_bytes", evictor_.evicted_bytes()},
       {"quota_evictions", evictor_.quota_evictions()},
+      {"expired_objects", limits_.expired_objects()},
       {"quota_refusals", quota_refusals_},
       {"trace_requests", std::uint64_t{0}},
       {"trace_dropped_requests", std::uint64_t{0}},

@@ -13,6 +13,7 @@
 #include "storage/store/disk_tier.h"
 #include "storage/store/evictor.h"
 #include "storage/store/leases.h"
+#include "storage/store/namespace_limits.h"
 
 namespace tiffin::store {
 
@@ -37,6 +38,8 @@ struct Reserved {
   bool is_pending = false;  // Space is being made. Ask again in the next turn.
 };
 
+void sort_largest_first(std::vector<NamespaceInfo>& namespaces);
+
 enum class RemoveResult : std::uint8_t { kRemoved, kAbsent, kLeased };
 
 class Store {
@@ -57,7 +60,7 @@ class Store {
 
   // `segments` divides the arena into one range for each NUMA node.
   Store(std::span<std::byte> arena, const memory::Segments& segments, shm::Writer index,
-        const PolicyFactory& make_policy, std::uint64_t first_lease_id);
+        const PolicyFactory& make_policy);
   Store(const Store&) = delete;
   Store& operator=(const Store&) = delete;
 
@@ -79,7 +82,7 @@ class Store {
   }
 
   // Unlike a watcher, `listener` is also called for a namespace that has no objects here.
-  void set_invalidation_listener(std::function<void(std::string_view)> listener) {
+  void set_invalidation_listener(std::function<void(const NamespaceSet&)> listener) {
     invalidation_listener_ = std::move(listener);
   }
 
@@ -111,10 +114,11 @@ class Store {
   // Whether a lease or a lookup lease protects the object. Call drain_access_log() first.
   bool has_any_lease(Slot slot) const;
 
-  // Call these two before the disk tier starts.
+  // Call it before the disk tier starts.
   void set_eviction_rules(const EvictionRules& rules) { tiers_.set_eviction_rules(rules); }
-  void set_quota(const std::string& ns, std::uint64_t bytes) { tiers_.quotas().set(ns, bytes); }
-  // Returns 0 if the namespace has no quota.
+  NamespaceLimits& limits() { return limits_; }
+  const Quotas& quotas() const { return tiers_.quotas(); }
+  // Returns the lowest quota that covers the namespace, or 0.
   std::uint64_t quota_of(std::string_view ns) const;
 
   // Fails if values with this total footprint cannot all be reserved now.
@@ -130,7 +134,8 @@ class Store {
   // Evicts as needed, so put the parent in an EvictionGuard first. Returns no slot if too much is
   // unevictable. `size` must be from 1 to capacity().
   Reserved try_reserve(const Scope& scope, std::string_view key, std::string_view parent,
-                       std::uint64_t size, NumaNodeId preferred, WorkBudget& budget);
+                       std::uint64_t size, NumaNodeId preferred, WorkBudget& budget,
+                       QuotaBound bound = kWithinShare);
   // The same, however long it takes.
   Slot reserve(const Scope& scope, std::string_view key, std::string_view parent,
                std::uint64_t size, NumaNodeId preferred = kAnyNumaNode);
@@ -145,8 +150,9 @@ class Store {
   void set_cluster_version(Slot slot, ClusterVersion cluster_version, bool grouped) {
     catalog_.set_cluster_version(slot, cluster_version, grouped);
   }
-  // These two are for a reserved object. Any number of `bytes` is accepted, as it is only a hint.
+  // These three are for a reserved object. Any number of `bytes` is accepted, as it is only a hint.
   void set_element_bytes(Slot slot, unsigned bytes) { catalog_.set_element_bytes(slot, bytes); }
+  void set_put_time(Slot slot, PutTime time) { catalog_.set_put_time(slot, time); }
   void mark_as_from_client(Slot slot) { catalog_.mark_as_from_client(slot); }
   // For a stored object. Its disk record is updated too.
   void set_replicas(Slot slot, std::uint8_t replicas);
@@ -159,8 +165,8 @@ class Store {
   // another value or the namespace was invalidated. Both are durable after the disk's next sync.
   void hide(Slot slot);
   bool reveal(Slot slot);
-  // Returns the number of objects that the namespace had. maintain() frees their memory later.
-  std::uint64_t invalidate(std::string_view ns);
+  // Returns the number of objects that the namespaces had. maintain() frees their memory later.
+  std::uint64_t invalidate(const NamespaceSet& namespaces);
   // Keeps the namespace even while it has no objects. A recreated namespace gives its keys new
   // fingerprints, by which the eviction policy recognises evicted keys. Trace replay needs them to
   // stay the same.
@@ -173,11 +179,11 @@ class Store {
               std::function<void(const std::vector<bool>&)> callback);
 
   Leases& leases() { return leases_; }
-  // These count the reads and calls of clients that have no reader table on this node.
-  void count(shm::LookupResult result, const shm::ReadAmount& amount) {
-    server_counts_.reads[result] += amount;
+  // Counts reads or calls that are in no reader table. See Readers::count().
+  template <class... Arguments>
+  void count(const Arguments&... arguments) {
+    readers_.count(arguments...);
   }
-  void count(const shm::FinishedCall& call);
   // Adds one object to the existing lease `id`. With `read_ahead`, an object on disk starts loading
   // into memory. The overload that takes a key returns whether it was found, and counts a hit or a
   // miss.
@@ -188,15 +194,17 @@ class Store {
 
   // Appends a bounded part of the listing. Start with cursor 0, which is also returned at the end.
   std::uint32_t list(const Scope& scope, std::string_view prefix, std::uint32_t cursor,
-                     std::vector<ObjectInfo>& objects) const;
+                     std::vector<ObjectInfo>& objects, bool is_nested = false) const;
 
   // Does a bounded amount of expiry and reclamation, and returns when to call again.
   Time maintain(Time now);
 
-  shm::Counts counts() const;
-  // Returns all namespaces with a quota and up to kMaxListedNamespaces others, largest first.
-  std::vector<NamespaceInfo> namespaces() const;
-  Stats stats() const;
+  // Each of these three first collects the clients' counts.
+  const Readers& readers();
+  // Returns all namespaces with a quota and up to kMaxListedNamespaces others, largest first. If
+  // `root` is not empty, they are those within it.
+  std::vector<NamespaceInfo> namespaces(std::string_view root = {});
+  Stats stats();
 
  private:
   bool drain_hits(std::uint64_t limit);
@@ -213,10 +221,10 @@ class Store {
   Evictor evictor_;
   DiskTier disk_;
   Leases leases_;
-  std::function<void(std::string_view)> invalidation_listener_;
+  NamespaceLimits limits_{catalog_, evictor_};
+  std::function<void(const NamespaceSet&)> invalidation_listener_;
   std::chrono::milliseconds lookup_lease_{0};
   bool has_undrained_hits_ = false;
-  shm::Counts server_counts_;
   std::uint64_t puts_ = 0;
   std::uint64_t put_bytes_ = 0;
   std::uint64_t removes_ = 0;

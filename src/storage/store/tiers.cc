@@ -15,7 +15,8 @@ shm::LookupResult miss_reason_for(RemovalReason reason) {
 
 void Tiers::insert(Slot slot, Tier tier, InsertReason reason) {
   policy_of(tier).admit(item_of(slot));
-  objects_.namespaces().bytes_in(objects_[slot].namespace_id, tier) += objects_.size_of(slot);
+  objects_.namespaces().count_bytes(objects_[slot].namespace_id, tier, objects_.size_of(slot),
+                                    true);
   if (objects_[slot].hidden) return;
   for (Watcher* watcher : watchers_) watcher->on_insert(slot, tier, reason);
 }
@@ -25,7 +26,8 @@ void Tiers::remove(Slot slot, Tier tier, RemovalReason reason, bool is_last_copy
       tier == Tier::kMemory ? RemovalReason::kMemoryFull : RemovalReason::kDiskFull;
   policy_of(tier).remove(item_of(slot), reason == full || reason == RemovalReason::kIndexFull ||
                                             reason == RemovalReason::kMoved);
-  objects_.namespaces().bytes_in(objects_[slot].namespace_id, tier) -= objects_.size_of(slot);
+  objects_.namespaces().count_bytes(objects_[slot].namespace_id, tier, objects_.size_of(slot),
+                                    false);
   if (objects_[slot].hidden) return;
   if (is_last_copy && reason != RemovalReason::kReplaced && reason != RemovalReason::kInvalidated)
     index_.table().record_miss_reason(index_.table().entry(slot).hash.get(),

@@ -18,7 +18,9 @@ class OversizedValueNode {
     acceptor_ =
         std::make_unique<transport::Acceptor>(std::move(listener), transport::ConnectionOptions{});
     must(acceptor_->start(
-        {[this](wire::Stream stream) { serve_session(std::move(stream)); },
+        {[this](wire::Stream stream, const transport::Caller& /*caller*/) {
+           serve_session(std::move(stream));
+         },
          [this](transport::Connection& connection, const transport::Message& /*read*/) -> Status {
            TIFFIN_TRY(connection.send(transport::ReadChunk{{{0, sent_}}, true}));
            return connection.send_payload({});

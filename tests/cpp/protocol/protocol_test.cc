@@ -198,13 +198,13 @@ TEST(Protocol, StrayWritesToAClientsTableNeitherLowerNorInflateTheCounters) {
                                 must(EventFd::create()));
   shm::ReadCounters one;
   one.add_key(shm::LookupResult::kMemory);
-  reader_table.count(one);
+  ASSERT_TRUE(reader_table.count("", one));
   EXPECT_EQ(test_node.stat("hits"), 2);
   std::memcpy(own_table.data(), pattern(own_table.size(), 0).data(), own_table.size());
   EXPECT_EQ(test_node.stat("hits"), 2);
   std::memset(own_table.data(), 0, own_table.size());
   EXPECT_EQ(test_node.stat("hits"), 2);
-  reader_table.count(one);
+  ASSERT_TRUE(reader_table.count("", one));
   EXPECT_EQ(test_node.stat("hits"), 3);
 }
 

@@ -74,9 +74,10 @@ class Simulation {
       EXPECT_EQ(test_node_.stat("objects"), namespaces_[0].size() + namespaces_[1].size());
     }
     for (const Client& client : clients_) must(client.invalidate());
-    for (const char* name : {"memory_used_bytes", "reserved_bytes", "retired_bytes", "leased_keys",
-                             "disk_used_bytes", "disk_objects", "disk_backlog_bytes", "disk_errors",
-                             "hard_pinned_objects", "soft_pinned_objects", "namespaces"}) {
+    for (const char* name :
+         {"memory_used_bytes", "reserved_bytes", "retired_bytes", "leased_keys", "disk_used_bytes",
+          "disk_objects", "disk_backlog_bytes", "disk_errors", "hard_pinned_objects",
+          "soft_pinned_objects", "soft_pinned_bytes", "namespaces"}) {
       EXPECT_TRUE(eventually([&] { return test_node_.stat(name) == 0; })) << name;
     }
   }

@@ -27,15 +27,13 @@ class SlicedStore : store::Watcher {
                     .mapping,
                 must(EventFd::create())),
         store_({arena_.mapping.data(), bytes}, memory::one_segment(bytes),
-               must(shm::Writer::create(kSlots, 0)), make_policy, 1) {
+               must(shm::Writer::create(kSlots, 0)), make_policy) {
     store_.attach(reader_);
     store_.watch(*this);
   }
 
   store::Store* operator->() { return &store_; }
-  std::uint64_t stat(const char* name) const {
-    return std::get<std::uint64_t>(store_.stats().at(name));
-  }
+  std::uint64_t stat(const char* name) { return std::get<std::uint64_t>(store_.stats().at(name)); }
   Slot slot_of(const std::string& key) const { return store_.objects().find(kScope, key); }
   shm::ReaderTable& reader() { return reader_; }
   std::uint64_t removals() const { return removals_; }
@@ -297,7 +295,7 @@ TEST(BoundedWork, AQuotaSkipsHeldVictimsInSlices) {
   constexpr std::uint64_t kCount = 4096;
   for (const auto make_policy : {eviction::make_lru_policy, eviction::make_adaptive_policy}) {
     SlicedStore store(kMiB, make_policy);
-    store->set_quota("", kCount * 64);
+    store->limits().set_quotas({{"", kCount * 64}});
     fill_with(store, kCount, 64);
     expect_held_victims_to_be_skipped(store, kCount);
   }
@@ -315,7 +313,7 @@ TEST(BoundedWork, AFullIndexSkipsHeldVictimsInSlices) {
 TEST(BoundedWork, AnInvalidationIsReclaimedInSlices) {
   SlicedStore store(256 * kKiB);
   for (int number = 0; number < 4096; ++number) store.put(std::to_string(number), 64, Pin::kHard);
-  store->invalidate("");
+  store->invalidate({});
   store->maintain(Clock::now());
   EXPECT_LE(store.removals(), WorkBudget::kSliceSteps);
   EXPECT_TRUE(store.put("all", 256 * kKiB));

@@ -21,12 +21,10 @@ class SegmentedStore {
         segments_(must(
             memory::place_segments({arena_.mapping.data(), bytes}, FakeNuma(equal_nodes(nodes))))),
         store_({arena_.mapping.data(), bytes}, segments_, must(shm::Writer::create(1U << 16U, 0)),
-               make_policy, 1) {}
+               make_policy) {}
 
   store::Store* operator->() { return &store_; }
-  std::uint64_t stat(const char* name) const {
-    return std::get<std::uint64_t>(store_.stats().at(name));
-  }
+  std::uint64_t stat(const char* name) { return std::get<std::uint64_t>(store_.stats().at(name)); }
 
   // Returns the NUMA node on which the value starts. Throws if there is no space.
   NumaNodeId put(const std::string& key, std::uint64_t size, NumaNodeId preferred,

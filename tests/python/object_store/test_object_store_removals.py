@@ -132,3 +132,27 @@ def test_a_removed_block_does_not_return(nodes):
     assert blocks.load(node.store, 1) == 4
     node.stop()
     assert blocks.load(nodes.start().store, 1) == 0
+
+
+@pytest.mark.parametrize("how", ["salt", "nested"])
+def test_a_set_of_namespaces_is_removed_by_a_node_that_has_none_of_them(nodes, bucket, how):
+    writer = nodes.start()
+    for name in ("team/a", "team/b"):
+        blocks.save(writer.store.namespace(name).salted("customer"), 1)
+    blocks.save(writer.store.namespace("teams").salted("other"), 1)
+    writer.stop()
+    store = nodes.start().store
+    store.forget("customer") if how == "salt" else store.namespace("team").invalidate(nested=True)
+    later = nodes.start().store
+    assert eventually(lambda: blocks.load(later.namespace("teams").salted("other"), 1) == 8)
+    assert blocks.load(later.namespace("team/a").salted("customer"), 1) == 0
+    assert eventually(lambda: len(bucket.packs()) == 1)
+    blocks.save(store.namespace("team/a").salted("customer"), 2)
+    assert eventually(lambda: blocks.load(later.namespace("team/a").salted("customer"), 2) == 8)
+
+
+def test_a_namespace_with_a_maximum_age_stays_out_of_the_bucket(nodes, bucket):
+    node = nodes.start("--max-age", "team=1h")
+    blocks.save(node.store.namespace("team/model"), 1)
+    node.stop()
+    assert not bucket.packs()

@@ -3,7 +3,7 @@
 import pytest
 
 import tiffin
-from processes import Node
+from processes import Node, eventually
 
 KIB = 1 << 10
 SIZE = 64 * KIB
@@ -94,3 +94,26 @@ def test_a_quota_spans_both_tiers_and_a_lower_one_trims_the_disk(folder):
 def test_a_bad_quota_is_refused(quotas):
     with pytest.raises(tiffin.InvalidArgument, match=r"quota|not a size"):
         tiffin.open(memory="1MiB", quotas=quotas)
+
+
+def test_a_quota_covers_the_namespaces_within_it_beside_their_own_quotas():
+    quotas = {"team": "1MiB", "team/small": "256KiB"}
+    with tiffin.open(memory="8MiB", quotas=quotas, eviction="lru") as store:
+        names = ("teams", "team/small/model", "team/a", "team/b")
+        other, small, first, second = map(store.namespace, names)
+        kept = fill(other, 32)
+        assert len(present(small, fill(small, 32))) == 4
+        keys = fill(first, 32)
+        fill(second.salted("customer"), 32)
+        assert store.stats()["objects"] == 32 + 16
+        assert (present(other, kept), present(first, keys)) == (kept, [])
+
+
+def test_a_quota_limits_the_whole_cluster(cluster):
+    stores = cluster.start(2, "--quota", "team=2MiB")
+    first, second = (store.namespace(f"team/{number}") for number, store in enumerate(stores))
+    # A node that is alone in using the quota gets all of it.
+    assert eventually(lambda: fill(first, 64) and cluster.counts() == [32, 0])
+    assert eventually(lambda: fill(second, 64) and cluster.counts() == [16, 16])
+    cluster.nodes[1].stop()
+    assert eventually(lambda: fill(first, 64) and cluster.counts("objects", 0) == [32])

@@ -213,14 +213,14 @@ struct InvalidateNamespace {
   static constexpr Type kType{174};
   using Reply = wire::NumberReply;
   Envelope envelope;
-  std::string_view ns;
+  wire::Namespaces namespaces;
   std::uint64_t id = 0;
   std::uint32_t freeze_ms = 0;  // 0 in the second phase.
   // The highest of the first phase's replies. Later puts get higher versions, so that an overwrite
   // which is still deleting older versions does not delete them.
   std::uint64_t highest_version = 0;
   std::string_view object_store;  // In the first phase: the one that the sender has invalidated.
-  TIFFIN_FIELDS(self.envelope, self.ns, self.id, self.freeze_ms, self.highest_version,
+  TIFFIN_FIELDS(self.envelope, self.namespaces, self.id, self.freeze_ms, self.highest_version,
                 self.object_store)
 };
 
@@ -231,7 +231,9 @@ struct ListLocal {
   Scope scope;
   std::string_view prefix;
   std::uint32_t cursor = 0;
-  TIFFIN_FIELDS(self.envelope, self.scope.namespace_name, self.scope.kind, self.prefix, self.cursor)
+  bool is_nested = false;
+  TIFFIN_FIELDS(self.envelope, self.scope.namespace_name, self.scope.kind, self.prefix, self.cursor,
+                self.is_nested)
 };
 
 // wire::Progress messages may precede the reply.
@@ -239,7 +241,8 @@ struct FlushLocal {
   static constexpr Type kType{176};
   using Reply = wire::NumberReply;
   Envelope envelope;
-  TIFFIN_FIELDS(self.envelope)
+  bool only_zeroes = false;  // See wire::Flush.
+  TIFFIN_FIELDS(self.envelope, self.only_zeroes)
 };
 
 struct DescribeNode {
@@ -267,9 +270,15 @@ struct StopNotice {
   TIFFIN_FIELDS(self.envelope)
 };
 
-// A named key that a member wrote, or a namespace that it invalidated.
+// Blocks are never logged, so no logged key has the digest of a set of namespaces.
+inline Digest digest_of(const NamespaceSet& set) {
+  const std::string suffix = set.suffix();
+  return digest_of({set.name, suffix.empty() ? KeyKind::kNamed : KeyKind::kBlock}, suffix);
+}
+
+// A named key that a member wrote, or a set of namespaces that it invalidated.
 struct LoggedWrite {
-  // The digest's low half. A namespace uses the digest of its empty named key.
+  // The digest's low half.
   std::uint64_t digest = 0;
   std::uint64_t version = 0;  // The key's version after the write, or 0 if it has no value.
   bool replaces = false;      // The write was a removal or an overwrite.
@@ -301,6 +310,41 @@ struct MakeDurable {
   wire::Keys keys;
   std::vector<std::uint64_t> versions;
   TIFFIN_FIELDS(self.envelope, self.keys, self.versions)
+};
+
+struct ListLocalNamespaces {
+  static constexpr Type kType{190};
+  using Reply = wire::NamespaceList;
+  Envelope envelope;
+  std::string_view root;
+  TIFFIN_FIELDS(self.envelope, self.root)
+};
+
+struct QuotaShares {
+  static constexpr Type kType{191};
+  struct Item {
+    std::uint64_t share = 0;
+    std::uint64_t bytes_elsewhere = 0;
+    TIFFIN_FIELDS(self.share, self.bytes_elsewhere)
+  };
+  std::vector<Item> items;
+  TIFFIN_FIELDS(self.items)
+};
+
+// See QuotaSharing.
+struct ReportQuotaUsage {
+  static constexpr Type kType{192};
+  using Reply = QuotaShares;
+  struct Item {
+    std::string name;
+    std::uint64_t limit = 0;
+    std::uint64_t bytes = 0;
+    std::uint64_t unevictable_bytes = 0;
+    TIFFIN_FIELDS(self.name, self.limit, self.bytes, self.unevictable_bytes)
+  };
+  Envelope envelope;
+  std::vector<Item> items;
+  TIFFIN_FIELDS(self.envelope, self.items)
 };
 
 }  // namespace tiffin::cluster

@@ -42,7 +42,6 @@ class Peers {
   Peers(LockedStore& locked_store, transport::ConnectionOptions connection_options,
         std::function<void()> on_view_mismatch)
       : locked_store_(locked_store),
-        connection_options_(connection_options),
         connections_(std::move(connection_options)),
         on_view_mismatch_(std::move(on_view_mismatch)) {}
 
@@ -96,7 +95,7 @@ class Peers {
     return std::move(reply.outcomes);
   }
 
-  const transport::ConnectionOptions& connection_options() const { return connection_options_; }
+  transport::ConnectionOptions connection_options() { return connections_.options(); }
   transport::ConnectionPool& connections() { return connections_; }
   transport::Health health(const View& view, NodeIndex node_index) {
     return node_index == view.self ? transport::Health::kHealthy
@@ -127,7 +126,6 @@ class Peers {
                                       std::string frame, const RpcOptions& rpc);
 
   LockedStore& locked_store_;
-  const transport::ConnectionOptions connection_options_;
   transport::ConnectionPool connections_;
   std::function<void()> on_view_mismatch_;
   std::map<Type, Handler> handlers_;

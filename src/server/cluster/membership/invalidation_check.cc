@@ -31,7 +31,7 @@ Status InvalidationCheck::await_valid(std::string_view namespace_name, Time dead
   thread_.wake();
   const auto may_be_invalid = [&]() TIFFIN_REQUIRES(store_mutex) {
     return finished_read_ < read || seen_.all_suspect ||
-           std::ranges::count(seen_.invalidated_namespaces, namespace_name) > 0;
+           any_contains(seen_.invalidated_namespaces, namespace_name);
   };
   while (locked_store_.may_have_invalid_blocks() && may_be_invalid()) {
     if (locked_store_.wait_for_change(deadline)) continue;
@@ -54,8 +54,8 @@ Time InvalidationCheck::run() {
   next_read_ = Clock::now() + (record.ok() ? kMinReadInterval : kRetryInterval);
   if (!record.ok()) return next_read_;
   lock.lock();
-  for (const std::string& name : record->invalidated_namespaces) {
-    if (!seen_.all_suspect) seen_.add_invalidation(name);
+  for (const NamespaceSet& set : record->invalidated_namespaces) {
+    if (!seen_.all_suspect) seen_.add_invalidation(set);
   }
   seen_.all_suspect = seen_.all_suspect || record->all_suspect;
   finished_read_ = read;

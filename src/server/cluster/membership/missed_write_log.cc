@@ -40,15 +40,15 @@ Status MissedWriteLog::log_writes(const View& view, std::span<const LoggedWrite>
   return {};
 }
 
-Status MissedWriteLog::record_invalidation(const View& view, std::string_view ns) {
+Status MissedWriteLog::record_invalidation(const View& view, const NamespaceSet& namespaces) {
   if (view.must_record_invalidation) {
     const std::unique_lock update_lock(update_mutex_, Clock::now() + kUpdateLockTimeout);
     if (!update_lock || membership_.has_just_registered()) return not_recorded_error();
     TIFFIN_TRY(update_offline_records(
-        view, [&](membership::NodeRecord& record) { return record.add_invalidation(ns); }));
+        view, [&](membership::NodeRecord& record) { return record.add_invalidation(namespaces); }));
   }
   // Also log the invalidation, for a node whose record etcd has lost.
-  const LoggedWrite write{.digest = digest_of({ns}, {}).low, .replaces = true};
+  const LoggedWrite write{.digest = digest_of(namespaces).low, .replaces = true};
   const std::scoped_lock lock(mutex_);
   TIFFIN_TRY(open_log(view));
   append({&write, 1});

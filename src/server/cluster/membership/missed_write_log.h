@@ -26,7 +26,7 @@ class MissedWriteLog {
   Status register_as_writer(const View& view);
   // Call this just before the writes take effect. If it fails, the attempt must be repeated.
   Status log_writes(const View& view, std::span<const LoggedWrite> writes);
-  Status record_invalidation(const View& view, std::string_view ns);
+  Status record_invalidation(const View& view, const NamespaceSet& namespaces);
   // Copies the log into the records, best effort. Writes that are not copied are lost with this
   // node, and the offline nodes then treat their named keys as suspect.
   void save_log();

@@ -179,6 +179,7 @@ class BlockPull {
       Incoming& incoming = incoming_[index];
       if (!incoming.has_arrived() || key_lock_.is_superseded(digests_[index])) continue;
       context_.store().set_element_bytes(incoming.slot, incoming.read_request.element_bytes);
+      context_.store().set_put_time(incoming.slot, incoming.read_request.put_time);
       slots.push_back(std::exchange(incoming.slot, store::kNoSlot));
     }
     return static_cast<std::uint64_t>(std::ranges::count(context_.store().commit(slots, {}), true));

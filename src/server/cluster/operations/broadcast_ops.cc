@@ -6,13 +6,18 @@ namespace tiffin::cluster {
 namespace {
 
 constexpr std::chrono::seconds kFlushTimeout{60};
+constexpr std::array kSummedFields{
+    &NamespaceInfo::objects,       &NamespaceInfo::memory_bytes,      &NamespaceInfo::disk_bytes,
+    &NamespaceInfo::hit_keys,      &NamespaceInfo::missed_keys,       &NamespaceInfo::hit_tokens,
+    &NamespaceInfo::missed_tokens, &NamespaceInfo::saved_microseconds};
 
 Result<wire::Listing> list_locally(const ClusterContext& context, const ListLocal& request) {
   const StoreLock lock(context.locked_store);
   TIFFIN_TRY(context.check_fence(request.scope));
   std::vector<ObjectInfo> objects;
   wire::Listing reply;
-  reply.cursor = context.store().list(request.scope, request.prefix, request.cursor, objects);
+  reply.cursor = context.store().list(request.scope, request.prefix, request.cursor, objects,
+                                      request.is_nested);
   for (ObjectInfo& object : objects) reply.items.push_back({std::move(object)});
   return reply;
 }
@@ -60,7 +65,7 @@ Result<wire::Outcomes> make_durable_locally(const ClusterContext& context,
   return reply;
 }
 
-Result<wire::NumberReply> flush_locally(const ClusterContext& context,
+Result<wire::NumberReply> flush_locally(const ClusterContext& context, const FlushLocal& request,
                                         const ProgressCallback& report_progress) {
   context.missed_writes.save_log();
   StoreLock lock(context.locked_store);
@@ -69,7 +74,10 @@ Result<wire::NumberReply> flush_locally(const ClusterContext& context,
   const Clock::duration allowance = transfer_allowance(disk.writes().unwritten_bytes());
   const Time deadline = Clock::now() + kFlushTimeout + allowance;
   TIFFIN_TRY(context.locked_store.wait_for_disk(
-      deadline, [&](auto done) { disk.flush(std::move(done)); },
+      deadline,
+      [&](auto done) {
+        request.only_zeroes ? disk.zero_removed(done) : disk.flush(std::move(done));
+      },
       backlog_progress_reporter(allowance, report_progress)));
   return wire::NumberReply{};
 }
@@ -80,8 +88,13 @@ void register_broadcast_handlers(const ClusterContext& context) {
   context.peers.register_handler<ListLocal>(
       [context](const ListLocal& request) { return list_locally(context, request); });
   context.peers.register_handler<FlushLocal>(
-      [context](const FlushLocal&, const ProgressCallback& report_progress) {
-        return flush_locally(context, report_progress);
+      [context](const FlushLocal& request, const ProgressCallback& report_progress) {
+        return flush_locally(context, request, report_progress);
+      });
+  context.peers.register_handler<ListLocalNamespaces>(
+      [context](const ListLocalNamespaces& request) -> Result<wire::NamespaceList> {
+        const StoreLock lock(context.locked_store);
+        return wire::NamespaceList::of(context.store().namespaces(request.root));
       });
   context.peers.register_handler<MakeDurable>(
       [context](const MakeDurable& request, const ProgressCallback& report_progress) {
@@ -104,8 +117,11 @@ Result<wire::Listing> list(const ClusterContext& context, const wire::List& requ
         std::ranges::lower_bound(view.members, request.node, {}, &membership::Member::name);
     if (member == view.members.end()) return {};
     const auto node_index = static_cast<NodeIndex>(member - view.members.begin());
-    const ListLocal part{
-        {}, request.scope, request.prefix, member->name == request.node ? request.cursor : 0};
+    const ListLocal part{{},
+                         request.scope,
+                         request.prefix,
+                         member->name == request.node ? request.cursor : 0,
+                         request.is_nested};
     Result<wire::Listing> listing = context.peers.call(view, node_index, part, {deadline});
     if (!listing.ok() &&
         context.peers.health(view, node_index) != transport::Health::kConnectionRefused)
@@ -119,13 +135,46 @@ Result<wire::Listing> list(const ClusterContext& context, const wire::List& requ
 }
 
 // Flushes every member, since values put here may have been spilled or replicated to any node.
-Result<wire::NumberReply> flush(const ClusterContext& context, TimeBudget& budget) {
+Result<wire::NumberReply> flush(const ClusterContext& context, const wire::Flush& request,
+                                TimeBudget& budget) {
   const ViewPtr view = context.peers.view();
   TIFFIN_TRY(fan_out(all_members(*view), [&](NodeIndex node_index) -> Status {
-    TIFFIN_TRY(context.peers.call(*view, node_index, FlushLocal{}, budget.rpc_options()));
+    TIFFIN_TRY(context.peers.call(*view, node_index, FlushLocal{.only_zeroes = request.only_zeroes},
+                                  budget.rpc_options()));
     return {};
   }));
   return wire::NumberReply{};
+}
+
+// As for a listing of keys, a member that refuses connections has nothing to list.
+Result<wire::NamespaceList> list_namespaces(const ClusterContext& context, std::string_view root,
+                                            const Time& deadline) {
+  const ViewPtr view = context.peers.view();
+  std::mutex mutex;
+  std::map<std::string, NamespaceInfo> sums;
+  TIFFIN_TRY(fan_out(all_members(*view), [&](NodeIndex node_index) -> Status {
+    const auto reply =
+        context.peers.call(*view, node_index, ListLocalNamespaces{{}, root}, {deadline});
+    if (!reply.ok()) {
+      return context.peers.health(*view, node_index) == transport::Health::kConnectionRefused
+                 ? Status()
+                 : reply.error();
+    }
+    const std::scoped_lock lock(mutex);
+    for (const NamespaceInfo& part : reply->items) {
+      NamespaceInfo& sum = sums.try_emplace(part.name, NamespaceInfo{part.name}).first->second;
+      for (const auto field : kSummedFields)
+        sum.*field = shm::saturating_add(sum.*field, part.*field);
+      for (const auto field : {&NamespaceInfo::quota_bytes, &NamespaceInfo::quota_used_bytes})
+        sum.*field = std::max(sum.*field, part.*field);
+    }
+    return {};
+  }));
+  std::vector<NamespaceInfo> listed;
+  for (auto& [name, sum] : sums) listed.push_back(std::move(sum));
+  store::sort_largest_first(listed);
+  listed.resize(std::min(listed.size(), wire::kMaxListItems));
+  return wire::NamespaceList::of(listed);
 }
 
 wire::NodeList list_nodes(const ClusterContext& context, const Time& deadline) {

@@ -11,7 +11,10 @@ void register_broadcast_handlers(const ClusterContext& context);
 // Returns one page of one member's keys.
 Result<wire::Listing> list(const ClusterContext& context, const wire::List& request,
                            const Time& deadline);
-Result<wire::NumberReply> flush(const ClusterContext& context, TimeBudget& budget);
+Result<wire::NumberReply> flush(const ClusterContext& context, const wire::Flush& request,
+                                TimeBudget& budget);
+Result<wire::NamespaceList> list_namespaces(const ClusterContext& context, std::string_view root,
+                                            const Time& deadline);
 wire::NodeList list_nodes(const ClusterContext& context, const Time& deadline);
 
 // Fills in only the object and byte counts.

@@ -4,14 +4,12 @@
 
 #include "server/cluster/common/key_frames.h"
 #include "server/cluster/directory/location_query.h"
-#include "util/random.h"
 
 namespace tiffin::cluster {
 
 using store::Leases;
 
-ClusterLeases::ClusterLeases(const ClusterContext& context)
-    : context_(context), last_id_(random_uint64() >> 2U) {
+ClusterLeases::ClusterLeases(const ClusterContext& context) : context_(context) {
   context.peers.register_handler<AcquireLease>(
       [this](const AcquireLease& request) { return handle_acquire(request); });
   context.peers.register_handler<ReleaseLease>(
@@ -27,7 +25,7 @@ Result<LeaseId> ClusterLeases::open(Origin origin, std::uint64_t ttl_ms) {
     });
     if (leases_.size() >= Leases::kMaxLeases) return Leases::limit_error();
   }
-  const LeaseId id{++last_id_};
+  const LeaseId id = Leases::new_id();
   leases_[id] = {origin, Leases::expiry_after(ttl_ms), {}};
   return by_origin_[origin] = id;
 }
@@ -65,8 +63,9 @@ void ClusterLeases::count_misses(const Acquisition& acquisition) const {
   for (std::size_t i = 0; i < missing.size();) {
     const StoreLock lock(context_.locked_store);
     for (const std::size_t end = std::min(i + kKeysPerLock, missing.size()); i < end; ++i) {
-      context_.store().count(context_.objects().miss_reason(keys.scope, keys.keys[missing[i]]),
-                             {.keys = 1});
+      context_.store().count(keys.scope.namespace_name,
+                             context_.objects().miss_reason(keys.scope, keys.keys[missing[i]]),
+                             shm::ReadAmount{.keys = 1});
     }
   }
 }
@@ -138,7 +137,7 @@ Status ClusterLeases::acquire_at(const View& view, const Replicas& candidates,
       hits += {1, candidates[indices[i]].size};
     }
     const StoreLock lock(context_.locked_store);
-    context_.store().count(shm::LookupResult::kRemote, hits);
+    context_.store().count(request.keys.scope.namespace_name, shm::LookupResult::kRemote, hits);
     if (hits.keys == indices.size()) return {};
     return fail(Code::kUnavailable, "a key keeps moving between nodes; try again");
   };

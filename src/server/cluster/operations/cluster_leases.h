@@ -75,7 +75,6 @@ class ClusterLeases {
   Result<wire::NumberReply> handle_release(const ReleaseLease& request) const;
 
   ClusterContext context_;
-  std::uint64_t last_id_ TIFFIN_GUARDED_BY(store_mutex);
   std::map<LeaseId, Lease> leases_ TIFFIN_GUARDED_BY(store_mutex);
   std::map<Origin, LeaseId> by_origin_ TIFFIN_GUARDED_BY(store_mutex);
   // The queued releases, by the incarnation that they go to.

@@ -13,6 +13,7 @@ constexpr std::chrono::seconds kMaxFreezeTime{10};
 Result<wire::Outcomes> set_pin_locally(const ClusterContext& context,
                                        const SetReplicaPin& request) {
   const StoreLock lock(context.locked_store);
+  if (context.local_replicas.refuses(request.pin.pin)) return stopping_error();
   wire::Outcomes reply;
   for (const std::string_view key : request.keys.keys) {
     const bool found = context.store().set_pin(request.keys.scope, key, pin_request(request.pin));
@@ -24,7 +25,7 @@ Result<wire::Outcomes> set_pin_locally(const ClusterContext& context,
 
 Result<wire::NumberReply> invalidate_locally(const ClusterContext& context,
                                              const InvalidateNamespace& request) {
-  TIFFIN_TRY(check_namespace(request.ns));
+  TIFFIN_TRY(request.namespaces.check());
   StoreLock lock(context.locked_store);
   TIFFIN_TRY(context.peers.require_same_view(request.envelope));
   if (request.freeze_ms > 0) {
@@ -37,12 +38,12 @@ Result<wire::NumberReply> invalidate_locally(const ClusterContext& context,
     }
     const auto time =
         std::min<Clock::duration>(std::chrono::milliseconds(request.freeze_ms), 2 * kMaxFreezeTime);
-    context.locked_store.freeze(request.id, request.ns, Clock::now() + time);
+    context.locked_store.freeze(request.id, request.namespaces, Clock::now() + time);
     return wire::NumberReply{context.local_replicas.next_version(0)};
   }
   context.local_replicas.next_version(request.highest_version);
-  const wire::NumberReply count{context.store().invalidate(request.ns)};
-  context.local_replicas.missed_invalidations.erase(std::string(request.ns));
+  const wire::NumberReply count{context.store().invalidate(request.namespaces)};
+  context.local_replicas.missed_invalidations.erase(request.namespaces);
   context.locked_store.unfreeze(request.id);
   context.locked_store.wakeup().notify();
   TIFFIN_TRY(context.locked_store.wait_for_erasures(Clock::now() + kDiskTimeout));
@@ -151,16 +152,16 @@ Result<wire::Outcomes> set_pin(const ClusterContext& context, const wire::SetPin
   return reply;
 }
 
-Result<wire::NumberReply> invalidate(const ClusterContext& context, std::string_view ns,
-                                     const Time& deadline) {
-  TIFFIN_TRY(check_namespace(ns));
+Result<wire::NumberReply> invalidate(const ClusterContext& context,
+                                     const wire::Namespaces& namespaces, const Time& deadline) {
+  TIFFIN_TRY(namespaces.check());
   std::atomic<std::uint64_t> count = 0;
   const std::uint64_t id = random_uint64();
   TIFFIN_TRY(context.peers.retry_until(deadline, [&](const View& view) -> Status {
     TIFFIN_TRY(context.membership.check_fence());
-    TIFFIN_TRY(context.missed_writes.record_invalidation(view, ns));
+    TIFFIN_TRY(context.missed_writes.record_invalidation(view, namespaces));
     const Time end = std::min(deadline, Clock::now() + kMaxFreezeTime);
-    const InvalidateNamespace freeze{.ns = ns,
+    const InvalidateNamespace freeze{.namespaces = namespaces,
                                      .id = id,
                                      .freeze_ms = to_ms(end - Clock::now() + kShortTimeout),
                                      .object_store = context.locked_store.object_store_url()};
@@ -171,7 +172,7 @@ Result<wire::NumberReply> invalidate(const ClusterContext& context, std::string_
       return {};
     }));
     const InvalidateNamespace remove_all{
-        .ns = ns, .id = id, .highest_version = std::ranges::max(versions)};
+        .namespaces = namespaces, .id = id, .highest_version = std::ranges::max(versions)};
     return fan_out(all_members(view), [&](NodeIndex node_index) -> Status {
       TIFFIN_LET(removed, context.peers.call(view, node_index, remove_all, {end}));
       count += removed.value;

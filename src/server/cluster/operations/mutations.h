@@ -13,7 +13,7 @@ Result<wire::Outcomes> remove(const ClusterContext& context, const wire::Remove&
 Result<wire::Outcomes> set_pin(const ClusterContext& context, const wire::SetPin& request,
                                const Time& deadline);
 // Returns the number of replicas that were removed.
-Result<wire::NumberReply> invalidate(const ClusterContext& context, std::string_view ns,
-                                     const Time& deadline);
+Result<wire::NumberReply> invalidate(const ClusterContext& context,
+                                     const wire::Namespaces& namespaces, const Time& deadline);
 
 }  // namespace tiffin::cluster

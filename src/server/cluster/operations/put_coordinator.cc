@@ -174,7 +174,7 @@ class PutCoordinator {
     if (indices.empty() || !context_.objects().is_invalidated(put_.slots[indices[0]])) return {};
     // One that this node missed may be older than this put.
     if ((put_.kind == KeyKind::kNamed || put_.pin.pin == Pin::kHard) &&
-        context_.local_replicas.missed_invalidations.contains(put_.ns))
+        any_contains(context_.local_replicas.missed_invalidations, put_.ns))
       return rejoined_error();
     // The invalidation may still fail on the nodes that have the old values.
     if (std::ranges::none_of(indices, [&](std::size_t index) { return replaces_[index]; }))
@@ -186,6 +186,11 @@ class PutCoordinator {
   void store(const KeyIndices& indices) TIFFIN_REQUIRES(store_mutex) {
     store::Store& store = context_.store();
     if (const ViewPtr view = context_.peers.view()) incarnation_ = view->self_member().incarnation;
+    if (context_.local_replicas.refuses(put_.pin.pin)) {
+      for (const Slot slot : put_.slots) store.abort(slot);
+      discarded_ = stopping_error();
+      return;
+    }
     discarded_ = check_invalidation(indices);
     std::vector<Slot> slots;
     for (std::size_t index = 0; index < digests_.size(); ++index) {

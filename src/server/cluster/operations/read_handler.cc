@@ -116,7 +116,8 @@ class ReadHandler {
       const unsigned element_bytes = locked_store_.objects()[reference.slot].element_bytes();
       chunk.items.push_back(
           {reference.index, size, static_cast<std::uint8_t>(element_bytes),
-           item.striped_size != 0 ? locked_store_.objects().value_id_of(reference.slot) : 0});
+           item.striped_size != 0 ? locked_store_.objects().value_id_of(reference.slot) : 0,
+           locked_store_.objects().put_time_of(reference.slot)});
       if (length > 0)
         payload.add(locked_store_.objects().bytes_of(reference.slot).subspan(item.offset, length));
       return true;

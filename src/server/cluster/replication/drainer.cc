@@ -29,6 +29,7 @@ Status Drainer::hand_over(Clock::duration timeout) {
     StoreLock lock(context_.locked_store);
     context_.local_replicas.draining = true;
     store::DiskTier& disk = context_.store().disk();
+    context_.local_replicas.refuses_hard_pins = !disk.exists();
     if (context_.objects().occupancy().hard_pinned_objects == 0 ||
         context_.peers.view()->size() == 1)
       return {};

@@ -96,8 +96,13 @@ class LocalReplicas {
   // The keys that are being moved to other nodes.
   std::unordered_set<Digest, Digest::Hash> moving_out TIFFIN_GUARDED_BY(store_mutex);
   // The namespaces whose last invalidation here was one that this node had missed.
-  std::set<std::string, std::less<>> missed_invalidations TIFFIN_GUARDED_BY(store_mutex);
+  std::set<NamespaceSet> missed_invalidations TIFFIN_GUARDED_BY(store_mutex);
   bool draining TIFFIN_GUARDED_BY(store_mutex) = false;
+  // Set once a node without a disk has begun to hand over its hard pins. It could lose a new one.
+  bool refuses_hard_pins TIFFIN_GUARDED_BY(store_mutex) = false;
+  bool refuses(Pin pin) const TIFFIN_REQUIRES(store_mutex) {
+    return refuses_hard_pins && pin == Pin::kHard;
+  }
 
  private:
   static constexpr std::size_t kMaxChanges = std::size_t{1} << 20U;

@@ -31,9 +31,14 @@ class MissedHistory {
     return history;
   }
 
-  Freshness classify(const DirectoryEntry& entry, const Digest& ns_digest) const {
-    // An invalidation is logged as a write whose digest is that of the namespace.
-    if (writes_.contains(ns_digest.low)) return Freshness::kObsolete;
+  bool has_invalidated(std::string_view ns) const {
+    return std::ranges::any_of(NamespaceSet::all_containing(ns), [&](const NamespaceSet& set) {
+      return writes_.contains(digest_of(set).low);
+    });
+  }
+
+  // For a value whose namespace has not been invalidated.
+  Freshness classify(const DirectoryEntry& entry) const {
     if (!entry.named) return Freshness::kCurrent;  // Blocks are immutable.
     const auto found = writes_.find(entry.digest.low);
     if (found != writes_.end() && found->second.replaces) return Freshness::kObsolete;
@@ -123,17 +128,17 @@ Status apply_missed_writes(const ClusterContext& context, const View& view,
     std::vector<DirectoryEntry> entries;
     std::vector<Freshness> states;
     store::NamespaceId ns = store::kNoNamespace;
-    Digest ns_digest;
+    bool is_invalidated = false;
     more = context.local_replicas.scan(cursor, [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
       const store::ObjectTable& objects = context.objects();
       // Neighbouring slots often share a namespace, so hash its name only when it changes.
       if (objects[slot].namespace_id != ns) {
         ns = objects[slot].namespace_id;
-        ns_digest = digest_of({objects.namespace_of(slot)}, {});
+        is_invalidated = history.has_invalidated(objects.namespace_of(slot));
       }
       slots.push_back(slot);
       entries.push_back(context.local_replicas.entry_of(slot));
-      states.push_back(history.classify(entries.back(), ns_digest));
+      states.push_back(is_invalidated ? Freshness::kObsolete : history.classify(entries.back()));
     });
     // A location record proves nothing about disks that have since run outside the cluster.
     if (!record.ran_outside_cluster)
@@ -164,6 +169,12 @@ Status check_same_view(const ClusterContext& context, const View& view) {
   });
 }
 
+bool may_have_missed_salt(const membership::NodeRecord& record) {
+  return record.all_suspect || record.recreated ||
+         std::ranges::count(record.invalidated_namespaces, NamespaceSet::Kind::kSalt,
+                            &NamespaceSet::kind) > 0;
+}
+
 }  // namespace
 
 void RecoveryCounts::log() const {
@@ -190,7 +201,7 @@ RecoveryCounts apply_invalidations(const ClusterContext& context,
     const StoreLock lock(context.locked_store);
     if (const auto& missed = record.invalidated_namespaces; !missed.empty())
       context.local_replicas.missed_invalidations = {missed.begin(), missed.end()};
-    for (const std::string& ns : record.invalidated_namespaces)
+    for (const NamespaceSet& ns : record.invalidated_namespaces)
       counts.replaced += context.store().invalidate(ns);
   }
   const auto treat_as_suspect = [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
@@ -220,6 +231,17 @@ Status recover(const ClusterContext& context, const MembershipManager::Recovery&
   StoreLock lock(context.locked_store);
   context.locked_store.wakeup().notify();
   TIFFIN_TRY(context.locked_store.wait_for_erasures(Clock::now() + kDiskTimeout));
+  // A salt that was forgotten meanwhile must not stay readable on the drives. A drive that cannot
+  // be zeroed does not keep the node out of the cluster, and the next flush tries again.
+  if (may_have_missed_salt(recovery.record)) {
+    store::DiskTier& disk = context.store().disk();
+    disk.on_remove();
+    const Status zeroed = context.locked_store.wait_for_disk(
+        Clock::now() + kDiskTimeout, [&](const auto& done) { disk.zero_removed(done); });
+    if (context.locked_store.is_stopping()) return stopping_error();
+    if (!zeroed.ok())
+      log_warning("forgotten values may remain on disk: {}", zeroed.error().message);
+  }
   lock.unlock();
   return context.membership.finish_recovery(recovery);
 }

@@ -128,8 +128,9 @@ class ReplicaReceiver {
     if (size > store.capacity() ||
         !(request_.evict || has_spare_capacity(context_.locked_store, size)))
       return true;
-    const store::Reserved reserved = store.try_reserve(
-        request_.scope, descriptor.key, descriptor.parent, size, kAnyNumaNode, budget);
+    const store::Reserved reserved =
+        store.try_reserve(request_.scope, descriptor.key, descriptor.parent, size, kAnyNumaNode,
+                          budget, store::kWithinLimit);
     if (reserved.is_pending || reserved.slot == store::kNoSlot) return !reserved.is_pending;
     const Slot slot = reserved.slot;
     store.set_cluster_version(slot, {descriptor.meta.version, descriptor.meta.replication_factor},
@@ -146,7 +147,9 @@ class ReplicaReceiver {
     const ObjectDescriptor& descriptor = request_.descriptors[index];
     const store::Object& object = context_.objects()[slot];
     if (object.version > descriptor.meta.version) return true;
-    if (context_.local_replicas.moving_out.contains(digests_[index])) return false;
+    if (context_.local_replicas.moving_out.contains(digests_[index]) ||
+        context_.local_replicas.refuses(descriptor.pin.pin))
+      return false;
     if (descriptor.meta.replication_factor > object.replicas)
       context_.store().set_replicas(slot, descriptor.meta.replication_factor);
     if (descriptor.pin.pin > object.pin) {
@@ -198,7 +201,8 @@ class ReplicaReceiver {
   void commit() TIFFIN_REQUIRES(store_mutex) {
     const auto is_valid = [&](const Incoming& incoming) TIFFIN_REQUIRES(store_mutex) {
       return incoming.read_request.size == incoming.buffer.size() &&
-             !key_lock_.is_superseded(digests_[incoming.index]);
+             !key_lock_.is_superseded(digests_[incoming.index]) &&
+             !context_.local_replicas.refuses(request_.descriptors[incoming.index].pin.pin);
     };
     const bool all_valid = std::ranges::all_of(incoming_, is_valid);
     std::vector<Slot> slots;
@@ -208,6 +212,7 @@ class ReplicaReceiver {
       outcomes_[incoming.index] = stores ? Outcome::kYes : Outcome::kNo;
       if (!stores) continue;
       context_.store().set_element_bytes(incoming.slot, incoming.read_request.element_bytes);
+      context_.store().set_put_time(incoming.slot, incoming.read_request.put_time);
       slots.push_back(std::exchange(incoming.slot, store::kNoSlot));
       if (request_.atomic && i + 1 < incoming_.size()) continue;
       context_.store().commit(
