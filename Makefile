@@ -14,7 +14,7 @@ export CMAKE_ARGS = $(CMAKE_FLAGS)
 PACKAGE_SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake include src python -not -path '*/__pycache__*')
 PYTHON_TEST_NEEDS := .venv/drop-in.installed .venv/dev.installed .venv-mooncake/mooncake.installed \
-	.conda-s3/bin/minio fake-cuda
+	.conda-s3/bin/minio .conda-kubernetes/bin/helm fake-cuda
 # Many tests wait on timers, so there are more workers than cores. PyTorch's threads would spin.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 WORKERS ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores + 1 : 8)))
@@ -131,7 +131,7 @@ format: .venv/dev.installed
 	scripts/lint --fix
 
 clean:
-	rm -rf build .conda-s3 .venv .venv-kit .venv-mooncake .venv-peers .venv-vllm
+	rm -rf build .conda-kubernetes .conda-s3 .venv .venv-kit .venv-mooncake .venv-peers .venv-vllm
 
 system:
 	@scripts/install-system-packages
@@ -140,7 +140,7 @@ cluster-tools:
 	@scripts/install-system-packages etcd-server etcd-client iproute2 openssl curl
 
 test-tools: cluster-tools
-	@scripts/install-system-packages chromium chromium-driver fonts-dejavu-core prometheus fio
+	@scripts/install-system-packages chromium chromium-driver fonts-dejavu-core prometheus fio systemd
 
 fake-cuda: | system
 	cmake --preset release $(CMAKE_FLAGS)
@@ -148,7 +148,8 @@ fake-cuda: | system
 
 # What the tests download.
 environments: .venv/dev.installed .venv-mooncake/mooncake.installed .venv-peers/peers.installed \
-	.venv-vllm/vllm.installed .venv-vllm/previous.installed .conda-s3/bin/minio
+	.venv-vllm/vllm.installed .venv-vllm/previous.installed .conda-s3/bin/minio \
+	.conda-kubernetes/bin/helm
 
 # The tests' S3 server. Debian has none.
 .conda-s3/bin/minio:
@@ -156,6 +157,13 @@ environments: .venv/dev.installed .venv-mooncake/mooncake.installed .venv-peers/
 		{ echo 'The tests need MinIO. Install micromamba, or put the program at $@.'; exit 1; }
 	micromamba create --yes --quiet --prefix $(CURDIR)/.conda-s3 --channel conda-forge \
 		minio-server=2025.01.20.14.49.07
+
+# Helm, and the control plane on which the tests install the chart. Debian has neither.
+.conda-kubernetes/bin/helm:
+	@command -v micromamba >/dev/null || \
+		{ echo 'The tests need Helm and Kubernetes. Install micromamba, and try again.'; exit 1; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/.conda-kubernetes --channel conda-forge \
+		kubernetes-helm=4.2.0 kubernetes-client=1.34.3 kubernetes-server=1.34.3
 
 $(BIN)/pip $(PEERS_BIN)/pip $(VLLM_BIN)/pip .venv-mooncake/bin/pip: | system
 	$(PYTHON) -m venv $(dir $(@D))
