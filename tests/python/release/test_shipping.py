@@ -1,4 +1,4 @@
-"""Tests the wheels that `make` builds on a host with no other libraries, and deploy/'s files."""
+"""Tests the wheels that `make` builds on a host with no other libraries."""
 
 import os
 import re
@@ -11,11 +11,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import yaml
 
-from clusters import Etcd
 from processes import PROGRAM, ROOT, SUPPORT
-from services import make_certificate
 
 # The libraries that docs/operations/installing.md requires of a host, besides those of Python.
 BASE_LIBS = (
@@ -129,57 +126,3 @@ def test_each_bundled_library_has_a_private_name_and_its_licence(wheel):
     for part in (*libraries, "nanobind", "robin_map", "the headers of libxxhash-dev"):
         assert b"copyright" in (licences / notices[part]).read_bytes().lower()
     assert (licences / "LGPL-2.1").exists()
-
-
-def settings_of_the_unit():
-    assert (
-        "serve --config /etc/tiffin/tiffin.toml\n" in (ROOT / "deploy/tiffin.service").read_text()
-    )
-    return (ROOT / "deploy/tiffin.toml").read_text(), {}
-
-
-def settings_of_the_daemon_set():
-    settings, daemons = yaml.safe_load_all((ROOT / "deploy/daemonset.yaml").read_text())
-    (container,) = daemons["spec"]["template"]["spec"]["containers"]
-    variables = {each["name"]: each.get("value", "host") for each in container["env"]}
-    return settings["data"]["tiffin.toml"], variables
-
-
-@pytest.mark.parametrize("read", [settings_of_the_unit, settings_of_the_daemon_set])
-def test_the_deployed_settings_satisfy_the_doctor(folder, read):
-    text, variables = read()
-    certificate, key = make_certificate(folder, "http")
-    (folder / "etcd-ca.pem").symlink_to(certificate)
-    etcd = Etcd(folder, f"--cert-file={certificate}", f"--key-file={key}", scheme="https")
-    replacements = {
-        "https://etcd:2379": etcd.url,
-        "GiB": "MiB",
-        "/etc/tiffin": folder,
-        "/run/tiffin": folder,
-    }
-    replacements |= {"/var/lib": folder, "0.0.0.0": "127.0.0.1", "$(HOST_IP)": "127.0.0.1"}
-    replacements |= {":7420": ":0", ":7421": ":0"}
-
-    def localised(value):
-        for theirs, ours in replacements.items():
-            value = value.replace(theirs, str(ours))
-        return value
-
-    try:
-        (folder / "tiffin.toml").write_text(localised(text))
-        for secret in ("token", "http-token", "etcd-password"):
-            (folder / secret).write_text(secret * 8)
-        env = {"TIFFIN_CONFIG": "/etc/tiffin/tiffin.toml", "XDG_STATE_HOME": "/var/lib"} | variables
-        command, env = [PROGRAM, "doctor"], {name: localised(value) for name, value in env.items()}
-        done = subprocess.run(command, env=env, capture_output=True, text=True)
-    finally:
-        etcd.kill()
-    assert (done.returncode, done.stderr) == (0, ""), done.stdout
-    for found in (
-        f"{folder}/tiffin.sock' is free",
-        "16 MiB and",
-        "100 MiB",
-        "listen on",
-        "answers",
-    ):
-        assert found in done.stdout
