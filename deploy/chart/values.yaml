@@ -37,7 +37,7 @@ cluster: default
 tokenSecret: ""
 # A Secret with the tenants' tokens and quotas in the key `tenants.toml`.
 tenantsSecret: ""
-# Quotas by namespace, such as {chat: 32Gi}. A change restarts no node.
+# Quotas by namespace for the whole cluster, such as {chat: 32Gi}. A change restarts no node.
 quotas: {}
 # Further keys of the config file, such as {disk-compression: true}: docs/reference/settings.md.
 settings: {}

@@ -83,6 +83,8 @@ http-key: [{{ quote .Values.http.tlsSecret }}, tls.key]
 {{/* The part of the config file that a node reads only when it starts. */}}
 {{- define "tiffin.config" -}}
 socket-mode = 660
+{{- /* The kubelet updates mounted files, but sends no signal. */}}
+reload-on-change = true
 memory = "{{ .Values.memory }}B"
 {{- with .Values.disk.paths }}
 disk = {{ toJson . }}

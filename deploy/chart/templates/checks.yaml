@@ -48,11 +48,16 @@
   "socket" "socketFolder" "socket-mode" "socketFolder" "memory" "memory" "disk" "disk.paths"
   "disk-size" "disk.size" "listen" "port" "cluster" "cluster" "token-file" "tokenSecret"
   "tenants" "tenantsSecret" "quota" "quotas" "metrics" "metrics.port" "http" "http.enabled"
-  "http-token-file" "http.tokenSecret" "http-cert" "http.tlsSecret" "http-key" "http.tlsSecret" -}}
+  "http-token-file" "http.tokenSecret" "http-cert" "http.tlsSecret" "http-key" "http.tlsSecret"
+  "reload-on-change" "quotas" -}}
 {{- range $key, $_ := .Values.settings -}}
 {{- with hasPrefix "etcd" $key | ternary "externalEtcd" (get $owners $key) -}}
 {{- fail (printf "The chart manages settings.%s itself. Remove it, and see the value %s." $key .) -}}
 {{- end -}}
+{{- end -}}
+
+{{- if and .Values.tenantsSecret (eq (get .Values.settings "transport" | toString) "ucx") -}}
+{{- fail "UCX opens all of a node's memory to its clients, so it cannot confine a tenant. Remove tenantsSecret or settings.transport." -}}
 {{- end -}}
 
 {{- if $engine.enabled -}}

@@ -36,6 +36,7 @@ MISTAKES = {
     "Two ports are the same": {"port": 7422},
     "may delete /var/cache/tiffin": {"disk": {"paths": ["/var/cache/tiffin"]}},
     "manages settings.memory": {"settings": {"memory": "1GiB"}},
+    "cannot confine a tenant": {"tenantsSecret": "tenants", "settings": {"transport": "ucx"}},
     "Set exampleEngine.image": {"exampleEngine": {"enabled": True}},
     "A tenant's engine needs": {"exampleEngine": ENGINE | {"tokenSecret": "team-a"}},
 }
