@@ -188,9 +188,8 @@ def test_a_tenants_engine_reaches_only_its_own_namespaces(installation):
 
 def test_a_node_follows_its_mounted_files_without_a_restart(installation):
     node = installation.node
-    assert (
-        node.run("tiffin", "put", "--namespace", "team.search", "key", "/dev/null").returncode == 0
-    )
+    _, store = installation.connect_engine()
+    assert store.namespace("team.search").put("key", b"value")
 
     def has_quota(size):
         return f'{{name="team.search"}} {size}\n' in get(node.port("metrics"), "/metrics")[1]
