@@ -22,7 +22,7 @@ WORKERS ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores + 1 : 8)))
 BUILD_WHEEL = $(BIN)/pip wheel --verbose --no-build-isolation --no-deps --wheel-dir build/dist
 
 .PHONY: demo serve test test-full test-python test-root test-peers test-vllm test-gpu fuzz simulate soak \
-	bench bench-vllm bench-serving fake-cuda gpu-kit gpu-kit-rehearsal lint format clean system \
+	bench bench-vllm bench-routing bench-serving fake-cuda gpu-kit gpu-kit-rehearsal lint format clean system \
 	build-fuzzer cluster-tools test-tools environments
 
 demo: .venv/tiffin.installed
@@ -117,6 +117,11 @@ bench: .venv/drop-in.installed .venv/dev.installed .venv-mooncake/mooncake.insta
 bench-vllm: .venv-vllm/tiffin.installed
 	env $$(cat tests/vllm/cpu_shim/environment) PYTHONPATH=tests/vllm/cpu_shim VLLM_NO_USAGE_STATS=1 \
 		$(VLLM_BIN)/python -m benchmarks vllm
+
+bench-routing: .venv-vllm/tiffin.installed | cluster-tools
+	env $$(cat tests/vllm/cpu_shim/environment) VLLM_NO_USAGE_STATS=1 \
+		PYTHONPATH=tests/vllm/cpu_shim:tests/python/support \
+		$(VLLM_BIN)/python tests/vllm/bench_routing.py $(TRACE) $(FLAGS)
 
 # On vLLM 0.35, which the bridge to LMCache is written for.
 bench-serving: .venv-vllm/tiffin.installed .venv-vllm/previous.installed .venv-peers/peers.installed

@@ -1,6 +1,7 @@
 // Lists all message types, and generates any of them from a fuzzer input.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "fuzz.h"
@@ -19,6 +20,12 @@ struct MessageTypes {
   template <class Visit>
   static void visit(std::size_t number, Visit visit) {
     static_cast<void>(((number-- == 0 ? (visit(Messages{}), true) : false) || ...));
+  }
+
+  static constexpr bool has_distinct_types() {
+    std::array types{Messages::kType...};
+    std::ranges::sort(types);
+    return std::ranges::adjacent_find(types) == types.end();
   }
 
   // Returns whether the frame is a well-formed message of one of these types.
@@ -55,6 +62,10 @@ using Replies =
                  cluster::ReplicaStatReply, cluster::LogPage, wire::HiddenList,
                  wire::BlockLocations, wire::BlockSizes, wire::Secret, cluster::QuotaShares,
                  transport::ReadChunk>;
+
+// A second handler for one type would silently replace the first.
+static_assert(ClientRequests::has_distinct_types() && PeerRequests::has_distinct_types() &&
+              Replies::has_distinct_types());
 
 using HandshakeMessages = MessageTypes<wire::Hello, wire::HelloWithToken, transport::ClientHello,
                                        transport::Challenge, transport::Proof, transport::UseUcx,

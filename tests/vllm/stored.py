@@ -8,9 +8,18 @@ def _descriptions(store):
     return [value for value in found if value is not None]
 
 
+def _namespaces(store):
+    """Only the events name the namespaces of salts."""
+    names, events, cursor = set(), [], ""
+    while not any(event.type == "synced" for event in events):
+        events, cursor = store.events(cursor, resync=True)
+        names.update(event.namespace for event in events)
+    return names
+
+
 def kv_objects(store):
     """In the canonical form, each block of 16 tokens has an object for each head."""
-    listed = (store.namespace(one.name).blocks().keys() for one in store.namespaces())
+    listed = (store.namespace(name).blocks().keys() for name in _namespaces(store))
     return sum(map(len, listed))
 
 

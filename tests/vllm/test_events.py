@@ -22,7 +22,6 @@ from harness import full, sliding
 from processes import Node, eventually
 from tiffin.vllm import _block_records, _block_tracker, _node_contents
 from tiffin.vllm._block_records import RECORD_PREFIX
-from tiffin.vllm._lookups import RequestState
 
 PROMPT = range(1, 134)
 
@@ -246,16 +245,11 @@ def test_records_that_an_engine_cannot_use_are_ignored(make_harness, store):
 
 def test_blocks_are_followed_in_each_requests_own_namespace(make_harness, store):
     router = Router(make_harness)
-    saver = make_harness()
-    saver.serve(PROMPT, cache_salt="tenant")
-    shared, own = (store.namespace(name).blocks() for name in (router.namespace, "tenant"))
-    keys = shared.keys()
-    assert all(own.put_many(keys, shared.get_many(keys)))
+    make_harness().serve(PROMPT, cache_salt="tenant")
     router.harness.serve(range(150, 170))
-    with mock.patch.object(RequestState, "namespace_or", return_value="tenant"):
-        assert router.harness.serve(PROMPT, cache_salt="tenant") == 128
+    assert router.harness.serve(PROMPT, cache_salt="tenant") == 128
     router.wait_for(CPU_LOCAL=9)
-    own.invalidate()
+    store.forget("tenant")
     router.wait_for(CPU_LOCAL=1)
 
 

@@ -133,7 +133,10 @@ void ReaderTable::take_namespace_counts(
     const std::function<void(std::string_view, const NamespaceCounts&)>& visit) {
   for (std::size_t i = 0; i < kNamespaceRows; ++i) {
     NamespaceRow& row = shared_->namespaces[i];
-    if (row.is_named.load(std::memory_order_acquire) == 0) continue;
+    if (row.is_named.load(std::memory_order_acquire) == 0) {
+      last_seen_rows_[i] = {};  // A stray write may have cleared the row.
+      continue;
+    }
     // The name is copied, because the client could change it.
     if (const auto increase = take_increase(row.counts, last_seen_rows_[i]))
       visit(std::string(row.name.data(), row.name_size), *increase);

@@ -107,13 +107,8 @@ def test_a_lease_and_the_namespaces_metrics_give_tiers_and_reasons(cluster):
     assert look_up(first, 1) == ({"memory": 80, "disk": 48}, "")
     assert look_up(first.salted("customer"), 2) == ({"memory": 96}, "absent")
     metrics = first.metrics()
-    assert (
-        'tiffin_namespace_hit_tokens_total{namespace="team/model",tier="memory"} 176\n' in metrics
-    )
-    assert (
-        'tiffin_namespace_missed_tokens_total{namespace="team/model",reason="absent"} 32\n'
-        in metrics
-    )
+    assert 'tiffin_namespace_hit_tokens_total{name="team/model",tier="memory"} 176\n' in metrics
+    assert 'tiffin_namespace_missed_tokens_total{name="team/model",reason="absent"} 32\n' in metrics
     assert "91.7%" in command(cluster.nodes[1], "namespaces")
 
 

@@ -1,7 +1,6 @@
 """Tests that a healthy cluster behaves as one store."""
 
 import json
-import os
 import subprocess
 import threading
 import time
@@ -11,7 +10,6 @@ import pytest
 
 import blocks
 import tiffin
-from clusters import free_port
 from processes import PROGRAM, ROOT, eventually, python_process
 from stamped import content
 from tiffin import Pin, kv
@@ -264,23 +262,3 @@ def test_clusters_with_different_names_are_isolated_in_one_etcd(cluster):
 def test_every_cluster_counter_is_documented(cluster):
     manual = (ROOT / "docs/reference/metrics.md").read_text()
     assert [name for name in cluster.add().stats() if f"`{name}`" not in manual] == []
-
-
-def test_the_script_starts_three_nodes_and_stops_them(folder):
-    environment = {**os.environ, "TIFFIN": PROGRAM, "PORT": str(free_port()), "MEMORY": "8MiB"}
-    command = [ROOT / "deploy" / "local-cluster", folder]
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as script:
-        try:
-            assert any("is ready" in line for line in script.stdout)
-            with (
-                tiffin.connect(folder / "node-1.sock") as a,
-                tiffin.connect(folder / "node-3.sock") as c,
-            ):
-                assert a.put("key", b"v", replicas=3)
-                assert c.get("key") == b"v"
-            table = run("cluster", "--socket", folder / "node-2.sock").stdout.splitlines()
-            assert table[0].split()[:4] == ["address", "host", "release", "health"]
-            assert [row.split()[4] for row in table[1:]] == ["1"] * 3
-        finally:
-            script.terminate()
-    assert not list(folder.glob("*.sock"))

@@ -49,7 +49,8 @@ def files(folder):
 
 @pytest.fixture
 def host(files):
-    with Node(files.folder / "s", "--memory", "32MiB", *files.flags, stderr=files.output) as node:
+    flags = ("--memory", "32MiB", "--disk", files.folder / "disk", "--disk-size", "16MiB")
+    with Node(files.folder / "s", *flags, *files.flags, stderr=files.output) as node:
         yield node
 
 
@@ -95,7 +96,7 @@ def assert_unchanged(store):
 def test_a_tenant_reaches_only_its_own_namespaces(files, request, is_pooled):
     if is_pooled:
         cluster = request.getfixturevalue("cluster")
-        operator, node = cluster.start(2, *files.flags)[1], cluster.nodes[0]
+        operator, node = cluster.start(2, *files.flags, disk="16MiB")[1], cluster.nodes[0]
     else:
         node = request.getfixturevalue("host")
         operator = tiffin.connect(node.address)

@@ -313,7 +313,7 @@ struct MakeDurable {
 };
 
 struct ListLocalNamespaces {
-  static constexpr Type kType{190};
+  static constexpr Type kType{193};
   using Reply = wire::NamespaceList;
   Envelope envelope;
   std::string_view root;

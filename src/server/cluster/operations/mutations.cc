@@ -127,6 +127,7 @@ Result<wire::Outcomes> set_pin(const ClusterContext& context, const wire::SetPin
   const wire::Keys& keys = request.keys;
   const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
   const auto has_old_pin = [&](const LocationQuery::Replica& replica) {
+    if (request.pin.keeps_stronger && replica.pin == Pin::kHard) return false;
     return replica.moving_out || (replica.pin == Pin::kHard) != (request.pin.pin == Pin::kHard);
   };
   wire::Outcomes reply;
