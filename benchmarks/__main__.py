@@ -6,7 +6,7 @@ import sys
 from dataclasses import asdict
 from functools import partial
 
-from benchmarks.micro import admission, cluster, disk, metadata, tls
+from benchmarks.micro import admission, cluster, connections, disk, metadata
 from tiffin.bench import command
 from tiffin.bench.figures import Figure, describe_machine, table
 
@@ -17,6 +17,7 @@ _PARTS = (
     "object-store",
     "cluster",
     "tls",
+    "tenant",
     "samples",
     "model",
     "rotation",
@@ -41,7 +42,9 @@ def _measure(arguments: argparse.Namespace) -> list[Figure]:
         figures += cluster.measure(arguments.program)
         figures += cluster.measure_loss(arguments.program, arguments.objects)
     if "tls" in parts:
-        figures += tls.measure(arguments.program, working_set, arguments.rounds)
+        figures += connections.measure_tls(arguments.program, working_set, arguments.rounds)
+    if "tenant" in parts:
+        figures += connections.measure_tenant(arguments.program, working_set, arguments.rounds)
     if "object-store" in parts:
         from benchmarks.micro import object_store
 

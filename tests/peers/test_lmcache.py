@@ -191,7 +191,7 @@ def test_a_second_store_moves_and_counts_nothing(connect):
     assert server.adapter.get_usage().usage_fraction == 0.25
 
 
-def test_every_part_of_a_key_counts(connect):
+def test_every_part_of_a_key_counts(connect, node):
     server = connect()
     changes = {
         "chunk_hash": b"other",
@@ -208,6 +208,8 @@ def test_every_part_of_a_key_counts(connect):
     assert server.load(keys, buffers) == [1] * 8
     assert contents(buffers) == contents(stored)
     assert connect(namespace="other").lock(keys) == [0] * 8
+    assert tiffin.connect(node.address).forget("other") == 1
+    assert server.lock(keys) == [1, 1, 1, 1, 1, 0, 1, 1]
 
 
 @pytest.mark.parametrize("size", [SIZE - 1, SIZE + 1])

@@ -250,11 +250,11 @@ def test_requests_go_on_without_the_node(make, store_documents, node, warnings):
     assert "a document is not stored" in warnings()
 
 
-def test_a_bad_document_request_runs_as_a_plain_request(make, store_documents, store, warnings):
+def test_a_bad_document_request_only_loads(make, store_documents, store, warnings):
     harness = make()
     store_documents(harness, A)
     ids, params = document_prompt(PREAMBLE, [A], QUESTION, mode="fastest")
-    assert harness.serve(ids, transfer_params=params) == 48
+    assert [harness.serve(ids, transfer_params=params) for _ in range(2)] == [48, 48]
     assert "fastest" in warnings()
 
 

@@ -1,14 +1,14 @@
 """Tests what a request can ask of the store, and what its response says."""
 
 import importlib.util
-import logging
+from unittest import mock
 
 import pytest
 
 from harness import full, sliding
 from processes import eventually
 from stored import kv_objects
-from tiffin.vllm._log import log
+from tiffin.vllm import _log
 
 pytestmark = pytest.mark.every_version
 
@@ -65,8 +65,7 @@ def test_one_engine_retains_a_prefix_and_another_releases_it(make_harness, store
     first, second = make_harness(*groups), make_harness(*groups, settings={"max_retention": 60})
     retain = hints(("retain", {"lease_id": "chat", "ttl_s": 600}))
     assert report(first, params=retain)["retained_seconds"] == {"chat": 600}
-    stored = kv_objects(store) - 1
-    assert eventually(lambda: retained_blocks(store) >= max(8, stored))
+    assert eventually(lambda: retained_blocks(store) == kv_objects(store) > 0)
     assert report(second, params=retain)["retained_seconds"] == {"chat": 60}
     # A name belongs to its salt.
     report(second, [1, 2], hints(("invalidate", {"lease_id": "chat"})), cache_salt="other")
@@ -91,7 +90,7 @@ def test_vllms_own_envelope_is_followed(make_harness, store):
         actions = [{**action, "payload": {"lease_id": "chat"}}]
         fields = {"params": {"kv_hints": {**envelope, "actions": actions}}}
     assert report(make_harness(), **fields)["retained_seconds"] == {"chat": 300}
-    assert eventually(lambda: retained_blocks(store) == 8)
+    assert eventually(lambda: retained_blocks(store) == 16)
 
 
 def test_a_request_with_a_mistake_saves_nothing_and_is_told_so(make_harness, store):
@@ -125,26 +124,22 @@ def test_forgetting_a_salt_leaves_the_other_requests_blocks(make_harness, store)
     for salt in salts:
         harness.add(PROMPT, cache_salt=salt)
     harness.run()
-    assert store.forget("customer") == 8
+    assert store.forget("customer") == 16
     assert [harness.serve(PROMPT, cache_salt=salt) for salt in salts] == [0, 128, 128]
 
 
 def test_the_log_names_the_node_and_a_size_that_it_does_not_have(make_harness, node):
-    lines = []
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    log.addHandler(handler)
-    level = log.level
-    log.setLevel(logging.INFO)
-    try:
+    with (
+        mock.patch.object(_log.log, "info") as info,
+        mock.patch.object(_log.log, "warning") as warning,
+        mock.patch.dict(_log.rate_limited._last_logged, clear=True),
+    ):
         harness = make_harness(settings={"memory": "1TiB"})
         harness.serve(PROMPT)
         node.kill()
         harness.serve(PROMPT)
         node.start()
         assert eventually(lambda: harness.serve(PROMPT) == 128)
-    finally:
-        log.setLevel(level)
-        log.removeHandler(handler)
+    lines = [call.args[0] % call.args[1:] for call in info.call_args_list + warning.call_args_list]
     for text in (f"uses the node at {node.address}", "`memory` is not applied", "answers again"):
-        assert any(text in line for line in lines)
+        assert text in "\n".join(lines)

@@ -14,7 +14,7 @@ from tiffin.vllm._block_records import RECORD_PREFIX
 
 pytestmark = pytest.mark.timeout(900)
 
-TOKEN = "the token of the team's engines"
+TOKEN = "the-token-of-the-team"
 TENANTS = f"""
 [team]
 tokens = ["{TOKEN}"]
@@ -88,7 +88,6 @@ def test_the_router_sends_requests_to_their_prefix(fleet):  # noqa: F811
 
     near, kept, removed = texts = list(map(text_of, ("near", "kept", "removed")))
     prompts = {text: tokens_of(fleet.engines[0], text) for text in texts}
-    sent_bytes = fleet.cluster.counts("sent_bytes")
     with fleet.router() as router:
         # Ties always go to one engine, so only events can send a request to the other.
         default = destination(fleet, router, prompts[kept])
@@ -123,7 +122,7 @@ def test_the_router_sends_requests_to_their_prefix(fleet):  # noqa: F811
             )
         assert_hits_on(other, kept)
         assert other.store.stats()["disk_hits"] > disk_hits
-    assert fleet.cluster.counts("sent_bytes") == sent_bytes
+    assert fleet.cluster.counts("remote_hits") == [0, 0]
 
 
 def command(*arguments, node=None):
@@ -192,7 +191,11 @@ def test_a_warmed_prompt_outlasts_a_lower_quota(fleet, files):  # noqa: F811
     assert "321 tokens, 0 in the engine's cache, 0 from Tiffin" in command(
         *warm, first.url, "--retain", "system", "--ttl", "30m"
     )
-    assert eventually(lambda: " 33 " in command("retained", node=second.node))
+    # Each block has an object for each of two heads.
+    chat_blocks = len(tokens_of(first, text_of("chat"))) // 16
+    assert eventually(
+        lambda: f" {2 * (20 + chat_blocks)} " in command("retained", node=second.node)
+    )
 
     def set_quota(quota):
         (files / "tenants").write_text(TENANTS.format(quota=quota))
@@ -221,7 +224,7 @@ def test_a_customer_is_forgotten_and_a_team_removed(fleet):  # noqa: F811
     text = long_text("private")
     for engine, salt in ((first, "customer"), (second, "other")):
         save(engine, text, cache_salt=salt)
-    assert command("forget", "--salt", "customer", node=second.node) == "removed 20 objects\n"
+    assert command("forget", "--salt", "customer", node=second.node) == "removed 40 objects\n"
     for engine in fleet.engines:
         hits = [
             cache_report(engine, text, {"skip_save": True}, cache_salt=salt)["loaded_tokens"]

@@ -238,7 +238,7 @@ def test_the_command_says_why_two_engines_share_nothing(make_harness, node, llam
     edited = namespace_of(make_harness(hf_overrides={"rms_norm_eps": 0.25}))
     quantised = namespace_of(make_harness(full(a=FP8, b=FP8), settings={"namespace": "other"}))
     rows = [line.split() for line in namespaces().stdout.splitlines()]
-    assert {(row[0], row[-1]) for row in rows} >= {(plain, llama[1]), (edited, llama[1])}
+    assert {row[0] for row in rows if llama[1] in row} >= {plain, edited}
 
     _, *differences = namespaces("--diff", plain, edited).stdout.split("\n\n")
     assert {text.split("\n")[0].rpartition(".")[2] for text in differences} == {"rms_norm_eps"}

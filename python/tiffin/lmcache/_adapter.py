@@ -113,7 +113,9 @@ class TiffinL2Adapter(L2AdapterInterface):
         def remove(salt: str, indices: list[int]) -> list[bool]:
             some = _pick(names, indices)
             outcomes = self._client.try_call(lambda store: store.remove_many(some), salt)
-            return [isinstance(outcome, bool) for outcome in outcomes or [None] * len(some)]
+            return (
+                [isinstance(each, bool) for each in outcomes] if outcomes else [False] * len(some)
+            )
 
         self._usage.remove(itertools.compress(names, map_by_salt(keys, remove)))
 

@@ -14,20 +14,20 @@ _MAX_NAME_BYTES = 256
 _MAX_ACTIONS = 16
 
 
-class _Payload(msgspec.Struct, forbid_unknown_fields=True):
+class _Payload(msgspec.Struct, forbid_unknown_fields=True):  # type: ignore[call-arg]
     lease_id: str | None = None
     ttl_s: float | None = None
     scope: str | None = None
 
 
-class _Action(msgspec.Struct, forbid_unknown_fields=True):
+class _Action(msgspec.Struct, forbid_unknown_fields=True):  # type: ignore[call-arg]
     action_type: str
     action_id: str = ""
     action_version: str = "1"
     payload: dict[str, Any] = {}
 
 
-class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
+class _Envelope(msgspec.Struct, forbid_unknown_fields=True):  # type: ignore[call-arg]
     actions: list[_Action]
     protocol_version: str = "0.1"
     message_id: str = ""

@@ -334,7 +334,7 @@ void sort_largest_first(std::vector<NamespaceInfo>& namespaces) {
                            [](const NamespaceInfo& ns) { return ns.memory_bytes + ns.disk_bytes; });
 }
 
-std::vector<NamespaceInfo> Store::namespaces(std::string_view root) {
+std::vector<NamespaceInfo> Store::namespaces(std::string_view root, bool lists_empty) {
   std::vector<NamespaceInfo> listed;
   const Quotas::Accounts& accounts = quotas().accounts();
   for (const auto& [name, account] : accounts) {
@@ -348,6 +348,11 @@ std::vector<NamespaceInfo> Store::namespaces(std::string_view root) {
     if (account == accounts.end() || account->second.limit == 0) listed.push_back(std::move(ns));
   }
   const NamespaceReads::Entries& counted = readers().by_namespace().entries();
+  for (const auto& [name, counts] : counted) {
+    if (lists_empty && (root.empty() || is_within(name, root)) &&
+        std::ranges::find(listed, name, &NamespaceInfo::name) == listed.end())
+      listed.push_back({name});
+  }
   for (NamespaceInfo& ns : listed) {
     const auto found = counted.find(ns.name);
     if (found == counted.end()) continue;

@@ -203,7 +203,8 @@ class Store {
   const Readers& readers();
   // Returns all namespaces with a quota and up to kMaxListedNamespaces others, largest first. If
   // `root` is not empty, they are those within it.
-  std::vector<NamespaceInfo> namespaces(std::string_view root = {});
+  // `lists_empty` adds those that were read here, but have no objects.
+  std::vector<NamespaceInfo> namespaces(std::string_view root = {}, bool lists_empty = false);
   Stats stats();
 
  private:

@@ -7,6 +7,7 @@ from importlib.metadata import version
 import pytest
 
 import tiffin
+from clusters import free_port
 from processes import PROGRAM
 
 
@@ -60,3 +61,22 @@ def test_more_memory_than_there_is_fails_at_the_start(folder):
 
 def test_the_version_is_that_of_the_package():
     assert tiffin_command("--version").decode().split() == ["tiffin", version("tiffin")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "no prompts"),
+        (b'{"prompt": "a"}\nplain text', "prompts:2: give one JSON request"),
+        (b'{"text": "a"}', '"prompt" or "messages"'),
+        ('{"prompt": "a"}'.encode("utf-16"), "in UTF-8"),
+        (b'{"prompt": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "give one JSON request"),
+    ],
+    ids=range(5),
+)
+def test_warm_checks_its_file_before_it_sends_anything(folder, content, message):
+    (folder / "prompts").write_bytes(content)
+    command = [PROGRAM, "warm", folder / "prompts", "--engine", f"http://127.0.0.1:{free_port()}"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert message in done.stderr

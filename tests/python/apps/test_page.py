@@ -105,7 +105,7 @@ def test_one_command_serves_a_page_that_answers(page, folder):
         os.killpg(command.pid, signal.SIGINT)  # As Ctrl-C does.
         assert command.wait(30) == 0
     assert not is_listening(int(port))
-    assert list(scratch.glob("tiffin-*")) == []
+    assert list(scratch.glob("tiffin-*/*")) == list(scratch.glob("tiffin-engine*")) == []
     with Service(folder, "--disk", folder / "tiffin/documents", "--disk-size", "2GiB") as service:
         assert len(service.documents()) == 4
 

@@ -131,7 +131,9 @@ class Installation(contextlib.ExitStack):
         engine = self.pod("Deployment", "tiffin-engine")
         config = json.loads(engine.command[engine.command.index("--kv-transfer-config") + 1])
         settings = parse_settings(ClientSettings, config["kv_connector_extra_config"])
-        store = self.enter_context(tiffin.connect(settings.address, 30, settings.token()))
+        store = self.enter_context(
+            tiffin.connect(settings.address, 30, token_file=settings.token_file or None)
+        )
         return engine, store.namespace(f"{settings.namespace or 'vllm'}/digest")
 
 

@@ -170,6 +170,8 @@ def test_a_salt_keeps_documents_apart(store):
     assert (other.last.mode, other.last.fallback) == ("exact", "the prompt has no known document")
     other.generate(prompt(SYSTEM, B, QUESTION), "fast", documents=[(11, 81)], max_new_tokens=1)
     assert reused(other) == [0]
+    assert all(store.forget(salt) for salt in ("one", "two"))
+    assert store.stats()["objects"] == 0
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])

@@ -60,7 +60,7 @@ def error_from_plaintext_node(host, has_token, **options):
                 read_frame(connection)
                 secret = sign(TOKEN.encode(), b"tiffin secret")
                 proof = sign(secret, b"node", transcript + challenge)
-                send_frame(connection, 130, struct.pack("<I", len(proof)) + proof)
+                send_frame(connection, 130, struct.pack("<I", len(proof)) + proof + bytes(4))
             return connection.recv(4096)
 
     with socket.create_server((host, 0)) as listener, ThreadPoolExecutor() as threads:

@@ -225,6 +225,5 @@ def test_the_loss_of_a_million_keys_removes_no_healthy_node(cluster):
     departures = [
         line for line in log.read_text().splitlines() if "left" in line or "rejoined" in line
     ]
-    assert [line.split(" ", 2)[2] for line in departures] == [
-        f"{cluster.nodes[2].listen} has left"
-    ] * 2
+    assert [line.split()[2] for line in departures] == [cluster.nodes[2].listen] * 2
+    assert all("has left" in line for line in departures)

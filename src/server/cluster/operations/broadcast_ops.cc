@@ -94,7 +94,8 @@ void register_broadcast_handlers(const ClusterContext& context) {
   context.peers.register_handler<ListLocalNamespaces>(
       [context](const ListLocalNamespaces& request) -> Result<wire::NamespaceList> {
         const StoreLock lock(context.locked_store);
-        return wire::NamespaceList::of(context.store().namespaces(request.root));
+        return wire::NamespaceList::of(
+            context.store().namespaces(request.root, /*lists_empty=*/true));
       });
   context.peers.register_handler<MakeDurable>(
       [context](const MakeDurable& request, const ProgressCallback& report_progress) {
@@ -172,6 +173,8 @@ Result<wire::NamespaceList> list_namespaces(const ClusterContext& context, std::
   }));
   std::vector<NamespaceInfo> listed;
   for (auto& [name, sum] : sums) listed.push_back(std::move(sum));
+  std::erase_if(listed,
+                [](const NamespaceInfo& ns) { return ns.objects == 0 && ns.quota_bytes == 0; });
   store::sort_largest_first(listed);
   listed.resize(std::min(listed.size(), wire::kMaxListItems));
   return wire::NamespaceList::of(listed);

@@ -18,12 +18,21 @@ class Tiffin(Client):
     """
 
     def __init__(
-        self, address: str, reader: str = "", on_disk: bool = False, **options: int
+        self,
+        address: str,
+        reader: str = "",
+        on_disk: bool = False,
+        namespace: str = "",
+        **options: Any,
     ) -> None:
         tiffin = importlib.import_module("tiffin")
         self._kv, self._on_disk = tiffin.kv, on_disk
-        self._writer = tiffin.connect(address, _TIMEOUT, **options)
-        self._reader = tiffin.connect(reader, _TIMEOUT, **options) if reader else self._writer
+        self._writer = tiffin.connect(address, _TIMEOUT, **options).namespace(namespace)
+        self._reader = (
+            tiffin.connect(reader, _TIMEOUT, **options).namespace(namespace)
+            if reader
+            else self._writer
+        )
         self._sizes = random.Random(0)
         self.exists = self._reader.exists
         group = self._kv.Group("kv", range(LAYERS), "uint8", [PAGE_BYTES], BLOCK_TOKENS)
