@@ -26,14 +26,15 @@ std::string record_key(std::string_view name) { return fmt::format("{}{}", kReco
 // one that is missing, malformed or expired.
 Result<std::optional<RetainedPrefix>> read_record(const Client& client, std::string_view name,
                                                   const CallOptions& call) {
-  const std::optional<RetainedPrefix> none;
   TIFFIN_LET(view, client.with_kind(KeyKind::kNamed).view(record_key(name), call));
   std::int64_t expiry = 0;
-  if (!view || view->bytes().size() % sizeof(Digest) != sizeof(expiry)) return none;
+  if (!view || view->bytes().size() % sizeof(Digest) != sizeof(expiry))
+    return std::optional<RetainedPrefix>();
   std::memcpy(&expiry, view->bytes().data(), sizeof(expiry));
   const milliseconds now = now_since_1970();
   const std::span<const std::byte> keys = view->bytes().subspan(sizeof(expiry));
-  if (expiry <= now.count() || keys.size() > kMaxRetainedObjects * sizeof(Digest)) return none;
+  if (expiry <= now.count() || keys.size() > kMaxRetainedObjects * sizeof(Digest))
+    return std::optional<RetainedPrefix>();
   RetainedPrefix record{client.namespace_name(), std::string(name),
                         std::min<milliseconds>(milliseconds(expiry) - now, kMaxSoftPinTtl),
                         std::vector<Digest>(keys.size() / sizeof(Digest))};

@@ -20,7 +20,9 @@ class FakeNode {
     acceptor_ =
         std::make_unique<transport::Acceptor>(std::move(listener), transport::ConnectionOptions{});
     test::must(acceptor_->start(
-        {[this](wire::Stream stream) { serve_session(std::move(stream)); },
+        {[this](wire::Stream stream, const transport::Caller& /*caller*/) {
+           serve_session(std::move(stream));
+         },
          [this](transport::Connection& connection, const transport::Message& message) {
            return send_values(connection, message);
          }}));

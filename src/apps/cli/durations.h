@@ -4,6 +4,7 @@
 #include <charconv>
 #include <chrono>
 #include <map>
+#include <memory>
 #include <string_view>
 
 #include "util/errors.h"
@@ -14,8 +15,8 @@ inline Result<std::chrono::seconds> parse_duration(std::string_view text) {
   static const std::map<std::string_view, std::int64_t> seconds_per_unit{
       {"s", 1}, {"m", 60}, {"h", 60 * 60}, {"d", 24 * 60 * 60}};
   std::uint32_t count = 0;
-  const char* const end = text.data() + text.size();
-  const auto parsed = std::from_chars(text.data(), end, count);
+  const char* const end = std::to_address(text.end());
+  const auto parsed = std::from_chars(std::to_address(text.begin()), end, count);
   const auto unit = seconds_per_unit.find({parsed.ptr, end});
   if (parsed.ec != std::errc() || count == 0 || unit == seconds_per_unit.end()) {
     return invalid("'{}' is not a duration; give a whole number and a unit: 90s, 30m, 24h or 7d",

@@ -24,7 +24,7 @@ constexpr std::string_view kLinkExtension = ".link";
 Result<fs::path> private_folder() {
   std::error_code error;
   const fs::path temporary = fs::temp_directory_path(error);
-  const fs::path folder = (error ? "/tmp" : temporary) / fmt::format("tiffin-{}", ::geteuid());
+  fs::path folder = (error ? "/tmp" : temporary) / fmt::format("tiffin-{}", ::geteuid());
   struct stat status{};
   if ((::mkdir(folder.c_str(), 0700) != 0 && errno != EEXIST) ||
       ::lstat(folder.c_str(), &status) != 0) {

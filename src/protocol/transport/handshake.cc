@@ -157,15 +157,15 @@ Result<bool> server_handshake(Connection& connection, const ConnectionOptions& o
 
   const std::string transcript = message.body + body_of(challenge);
   TIFFIN_LET(answer, connection.receive(kMaxHandshakeBytes));
-  const auto proof = wire::decode<Proof>(answer.body);
+  const Proof proof = wire::decode<Proof>(answer.body).value_or(Proof{});
   const Keyring::Entry* const entry =
-      answer.type == Proof::kType && proof ? keyring.find(proof->key_id) : nullptr;
+      answer.type == Proof::kType ? keyring.find(proof.key_id) : nullptr;
   if (entry == nullptr ||
-      !is_same_signature(proof->signature, sign(entry->secret, "caller", transcript))) {
+      !is_same_signature(proof.signature, sign(entry->secret, "caller", transcript))) {
     return reject(connection,
                   "the token is wrong; give the one in this node's --token-file, or a tenant's");
   }
-  connection.set_caller({proof->key_id, entry->grant});
+  connection.set_caller({proof.key_id, entry->grant});
   TIFFIN_TRY(connection.send(Proof{sign(entry->secret, "node", transcript)}));
   if (tls)
     TIFFIN_TRY(start_tls(connection, sign(entry->secret, "tls", transcript), true,

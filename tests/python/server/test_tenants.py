@@ -146,6 +146,23 @@ def test_a_tenant_on_the_socket_maps_none_of_the_nodes_memory(host):
         connect(host, "new")
 
 
+@pytest.mark.root
+def test_another_user_gets_in_only_with_a_token(files):
+    def run_as_nobody(*arguments):
+        command = [PROGRAM, *arguments, "--socket", node.address]
+        done = subprocess.run(command, user=65534, input="value", capture_output=True, text=True)
+        return done.returncode, done.stderr
+
+    files.folder.chmod(0o755)
+    (files.folder / "own").write_text(TOKENS["a"])
+    put = ("put", "key", "--token-file", files.folder / "own", "--namespace")
+    with Node(files.folder / "s", "--socket-mode", "666", *files.flags) as node:
+        assert "other users need a token" in run_as_nobody("stats")[1]
+        assert "token" in run_as_nobody(*put, "b")[1]
+        assert run_as_nobody(*put, "a") == (0, "")
+        assert [info.name for info in tiffin.connect(node.address).namespaces()] == [b"a"]
+
+
 def test_a_tenant_forgets_a_salt_only_in_its_own_namespaces(host):
     operator = tiffin.connect(host.address)
     for name in ("a/model", "b/model"):
