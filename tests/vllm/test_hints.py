@@ -120,7 +120,7 @@ def test_a_request_with_a_mistake_saves_nothing_and_is_told_so(make_harness, sto
 
 def test_forgetting_a_salt_leaves_the_other_requests_blocks(make_harness, store):
     harness = make_harness()
-    salts = ("customer", "other", None)
+    salts = ("customer", 17, None)  # Only the HTTP server checks the type.
     for salt in salts:
         harness.add(PROMPT, cache_salt=salt)
     harness.run()

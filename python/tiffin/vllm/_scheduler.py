@@ -120,7 +120,7 @@ class Scheduler:
             loads=self._engine.is_consumer and not transfer_params.get("skip_load"),
             saves=self._engine.is_producer and not transfer_params.get("skip_save"),
             handoff_tokens=handoff_tokens if isinstance(handoff_tokens, int) else 0,
-            salt_suffix=salt_suffix(request.cache_salt),
+            salt_suffix=salt_suffix(str(request.cache_salt or "")),
             usage=Usage(explains=bool(transfer_params.get("tiffin_explain"))),
         )
         try:
@@ -185,7 +185,8 @@ class Scheduler:
 
     def tiers_of(self, request: Any) -> Mapping[str, int]:
         """The tokens that `admit` has started to load, by tier. Empty if that is unknown."""
-        return self.track(request).usage.tiers
+        state = self._requests.get(request.request_id)
+        return {} if state is None else state.usage.tiers
 
     def build_metadata(self, step: Any) -> ConnectorMetadata:
         """Queue this step's saves, and return the loads and saves that the workers should start."""
