@@ -27,7 +27,8 @@ find_package(GTest REQUIRED)
 
 set(decoders binary.cc main.cc node.cc pack.cc ${PROJECT_SOURCE_DIR}/src/apps/mooncake/tensor_header.cc)
 set(texts json.cc served.cc text.cc)
-set(settings settings.cc ${PROJECT_SOURCE_DIR}/src/apps/cli/settings.cc)
+set(settings settings.cc ${PROJECT_SOURCE_DIR}/src/apps/cli/settings.cc
+             ${PROJECT_SOURCE_DIR}/src/apps/cli/toml.cc)
 add_executable(tiffin_fuzz EXCLUDE_FROM_ALL client.cc ${decoders} ${texts} ${settings})
 set_target_properties(tiffin_fuzz PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(group decoders texts settings)
