@@ -83,6 +83,12 @@ Result<std::vector<ObjectInfo>> list_objects(const Call& call, std::string_view 
   return objects;
 }
 
+Batch<bool> set_pins(const Client& client, Keys keys, const wire::PinSetting& setting,
+                     const CallOptions& options) {
+  TIFFIN_LET(call, Call::begin(client, options, keys.size()));
+  return call.finish(Operation::kPin, request_for_each_key(call, keys, wire::SetPin{{}, setting}));
+}
+
 std::string digest_of_salt(std::string_view salt) {
   const std::string digest = transport::sign("tiffin", "cache salt", salt);
   return fmt::format("{:02x}",
@@ -165,9 +171,7 @@ void Client::close() const { reconnector_->close(); }
 Batch<bool> Client::pin_many(Keys keys, Pin pin, std::chrono::milliseconds soft_ttl,
                              const CallOptions& call) const {
   TIFFIN_LET(setting, client::pin_setting(pin, soft_ttl));
-  TIFFIN_LET(active_call, Call::begin(*this, call, keys.size()));
-  return active_call.finish(Operation::kPin,
-                            request_for_each_key(active_call, keys, wire::SetPin{{}, setting}));
+  return set_pins(*this, keys, setting, call);
 }
 
 Batch<bool> client::pin_unless_stronger(const Client& client, Keys keys, Pin pin,
@@ -175,9 +179,7 @@ Batch<bool> client::pin_unless_stronger(const Client& client, Keys keys, Pin pin
                                         const CallOptions& call) {
   TIFFIN_LET(setting, pin_setting(pin, soft_ttl));
   setting.keeps_stronger = true;
-  TIFFIN_LET(active_call, Call::begin(client, call, keys.size()));
-  return active_call.finish(Operation::kPin,
-                            request_for_each_key(active_call, keys, wire::SetPin{{}, setting}));
+  return set_pins(client, keys, setting, call);
 }
 
 Result<bool> Client::remove(std::string_view key, bool force, const CallOptions& call) const {

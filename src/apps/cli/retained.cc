@@ -5,6 +5,7 @@
 #include "apps/cli/commands.h"
 #include "apps/cli/node_flags.h"
 #include "apps/cli/tables.h"
+#include "kv/prefix_hashes.h"
 #include "tiffin/retention.h"
 #include "util/sizes.h"
 
@@ -50,8 +51,7 @@ Result<std::vector<kv::RetainedPrefix>> find_retained(const Client& client,
 
 Result<TableRow> describe(const Client& client, const kv::RetainedPrefix& prefix, bool prefetches) {
   TIFFIN_LET(scoped, client.with_kind(KeyKind::kBlock).in_namespace(prefix.space));
-  std::vector<std::string_view> keys;
-  for (const kv::Digest& key : prefix.keys) keys.emplace_back(key.data(), key.size());
+  const std::vector<std::string_view> keys = kv::as_keys(prefix.keys);
   TIFFIN_LET(located, scoped.locate_many(keys));
   if (prefetches) TIFFIN_TRY(scoped.prefetch(keys));
   std::uint64_t memory_bytes = 0;
@@ -66,12 +66,9 @@ Result<TableRow> describe(const Client& client, const kv::RetainedPrefix& prefix
     }
   }
   const auto seconds = std::chrono::ceil<std::chrono::seconds>(prefix.time_left).count();
-  return TableRow{printable(prefix.name),
-                  fmt::format("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60),
-                  std::to_string(keys.size()),
-                  std::to_string(missing),
-                  format_size(memory_bytes),
-                  format_size(disk_bytes),
+  return TableRow{printable(prefix.name),      format_duration(static_cast<std::uint64_t>(seconds)),
+                  std::to_string(keys.size()), std::to_string(missing),
+                  format_size(memory_bytes),   format_size(disk_bytes),
                   printable(prefix.space)};
 }
 

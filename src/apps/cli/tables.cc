@@ -22,6 +22,10 @@ std::string one_line(std::string text) {
   return text;
 }
 
+std::string format_duration(std::uint64_t seconds) {
+  return fmt::format("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+}
+
 std::string format_percent(double part, double whole) {
   return whole > 0 ? fmt::format("{:.1f}%", 100 * part / whole) : "-";
 }

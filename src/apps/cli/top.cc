@@ -136,10 +136,9 @@ Result<std::string> next_frame(const Client& client, const TopFlags& flags, Stat
   TIFFIN_LET(namespaces, client.namespaces());
   const Result<std::vector<NodeInfo>> nodes = client.nodes_with_offline();
   const StatsDelta delta(last, now);
-  const std::uint64_t uptime = now["uptime_seconds"];
   std::string frame = fmt::format(
-      "{}, up {}:{:02}:{:02}\nobjects {}, pinned {}, leased {}, clients {}, waiting {}\n\n{}\n{}\n",
-      printable(flags.node.address.value_or("")), uptime / 3600, uptime / 60 % 60, uptime % 60,
+      "{}, up {}\nobjects {}, pinned {}, leased {}, clients {}, waiting {}\n\n{}\n{}\n",
+      printable(flags.node.address.value_or("")), format_duration(now["uptime_seconds"]),
       now["objects"], now["hard_pinned_objects"] + now["soft_pinned_objects"], now["leased_keys"],
       now["clients"], now["waiting_calls"], activity_table(delta), tier_table(now, delta));
   if (now["missed_tokens"] != 0 && now["hit_tokens"] == 0)
